@@ -15,7 +15,8 @@ import readout
 from qwen3 import Cache, Config, Lesion, Span
 
 FAMILIES = ("heads", "neurons")
-CHUNK = 32  # items a pass. Fixed, so that the sums never depend on the batch size.
+CHUNK = 32  # the most items in a pass
+CHUNK_BYTES = 1 << 30  # the most keys and values that a pass keeps for its gradients
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def survey(
         return members[:, [span.lane for span in spans for _ in span.ids]]
 
     longest = max(len(rest) + len(target) for rest, target in zip(rests, targets, strict=True))
-    cache = Cache(model, CHUNK, longest, len(prefix))
+    lanes = chunk_size(c, len(prefix) + longest)
+    cache = Cache(model, lanes, longest, len(prefix))
     shared: list[Tensor] = []
     with torch.no_grad():
         model.forward([Span(0, 0, prefix)], cache, {}, sites=shared)
@@ -69,8 +71,8 @@ def survey(
 
     # Items of one shape attend together. The order depends on the whole list, not on a batch.
     order = sorted(range(len(rests)), key=lambda i: (len(rests[i]), len(targets[i])))
-    for start in range(done, len(order), CHUNK):
-        chunk = order[start : start + CHUNK]
+    for start in range(done, len(order), lanes):
+        chunk = order[start : start + lanes]
         members = groups[:, chunk]
         prompts = [Span(lane, len(prefix), rests[i]) for lane, i in enumerate(chunk)]
         sites: list[Tensor] = []
@@ -99,6 +101,15 @@ def survey(
         add(sums.product, by_token(members, tails), products)
         readout.require_finite(sums.product)
         yield start + len(chunk), sums
+
+
+def chunk_size(config: Config, tokens: int) -> int:
+    """Items a pass. Neither the batch size nor the machine has a say, so no sum depends on them.
+
+    For the backward pass, each item keeps a float32 copy of its keys and values, prefix included.
+    """
+    item = 2 * 4 * tokens * config.layers * config.kv_heads * config.head_dim
+    return max(1, min(CHUNK, CHUNK_BYTES // item))
 
 
 def means(sums: Mapping[str, Sums]) -> Tensor:

@@ -96,6 +96,21 @@ def test_sums_are_the_same_bits_at_any_batch_size_and_after_a_resume(
     assert all(torch.equal(value, vars(resumed)[name]) for name, value in vars(whole).items())
 
 
+def test_a_chunk_keeps_bounded_memory_and_the_same_sums(reader, monkeypatch):
+    def first_chunk():
+        """Its items, and the bytes that attention's matmuls keep for the backward pass."""
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            done, _ = next(lesion.survey(reader, QUESTIONS, ANSWERS, FRAME, GROUPS))
+        return done, sum(x.nbytes for x in kept if x.dim() == 3 and x.shape[2] >= 64)
+
+    whole, (items, before) = survey(reader), first_chunk()
+    monkeypatch.setattr(lesion, "CHUNK_BYTES", 400_000)
+    fewer, after = first_chunk()
+    assert 1 < fewer < items and after < lesion.CHUNK_BYTES < before
+    torch.testing.assert_close(vars(survey(reader)), vars(whole), atol=1e-4, rtol=1e-3)
+
+
 def test_a_component_needs_a_positive_contribution_and_score():
     target = torch.tensor([3.0, 5.0, -1.0, 2.0, 3.0, 0.0])
     others = [
