@@ -12,7 +12,7 @@ from torch import Tensor
 import fixtures
 import lesion
 import readout
-from prereg import Json, prompts
+from prereg import Json, console, prompts
 from prereg.measure import Ask, Cut
 from prereg.protocol import Protocol, digest
 from qwen3 import Lesion
@@ -108,6 +108,7 @@ def invariance(protocol: Protocol, reader: Reader) -> Json:
 
     few = draw(2, "alone")
     many = few + draw(readout.STEP_TOKENS[model.device.type] // 128, "together")
-    alone, together = bits(few, 1), bits(many, len(many))
-    holds = together[: len(few)] == alone and together == bits(many[::-1], 7)[::-1]
+    trials = [(few, 1), (many, len(many)), (many[::-1], 7)]
+    alone, together, backwards = (bits(*t) for t in console.progress("batch check", trials))
+    holds = together[: len(few)] == alone and together == backwards[::-1]
     return {"invariant": holds, "bits": digest(alone)}
