@@ -95,7 +95,8 @@ def attribution(result: Result) -> doc.Figure:
     caption = (
         "A head's score is its first-order contribution to the right answer's log-probability in "
         f"{result.dev.target}, less the mean of that in the other tasks, averaged over the splits. "
-        f"Red heads serve the target more.{' Bars count lesioned neurons by layer.' * neurons}"
+        "Red heads serve the target more. One is passed over if its own contribution to the target "
+        f"is not positive.{' Bars count lesioned neurons by layer.' * neurons}"
     )
     title = "Attribution by layer and head, on dev items"
     return marks.finish(
