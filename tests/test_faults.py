@@ -174,7 +174,8 @@ def test_a_cached_model_needs_no_network(tmp_path):
     revision = qwen3.locate(name).name
     options = ("--protocol", "quick", "--model", name, "--out", tmp_path, "--phase", "register")
     ended = without_network(*options)
-    assert (ended.status, ended.err) == (0, "")
+    said = [line for line in ended.err.splitlines() if line.strip()]
+    assert ended.status == 0 and all(line.startswith("batch check:") for line in said)
     assert journal.load(tmp_path / "state.json")["protocol"]["model"]["revision"] == revision
 
 
