@@ -108,8 +108,7 @@ def chunk_size(config: Config, tokens: int) -> int:
 
     For the backward pass, each item keeps a float32 copy of its keys and values, prefix included.
     """
-    item = 2 * 4 * tokens * config.layers * config.kv_heads * config.head_dim
-    return max(1, min(CHUNK, CHUNK_BYTES // item))
+    return max(1, min(CHUNK, CHUNK_BYTES // config.cache_bytes(tokens, torch.float32)))
 
 
 def means(sums: Mapping[str, Sums]) -> Tensor:

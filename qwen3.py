@@ -53,6 +53,10 @@ class Config:
     tied: bool
     qk_norm: bool  # the only difference between Qwen3 (True) and SmolLM2 (False)
 
+    def cache_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """The keys and values of that many tokens, over all layers."""
+        return tokens * 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
+
     @classmethod
     def read(cls, folder: Path) -> "Config":
         return cls.parse(read_json(folder / "config.json"))

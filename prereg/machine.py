@@ -49,8 +49,7 @@ def memory(on: torch.device) -> int:
 
 def batch_size(model: qwen3.Model) -> int:
     """As many sequences of 128 tokens as fit in a part of the free memory, as a power of two."""
-    c, on = model.config, model.device
-    lane = 128 * 2 * c.layers * c.kv_heads * c.head_dim * model.dtype.itemsize
+    lane, on = model.config.cache_bytes(128, model.dtype), model.device
     share, most = (0.5, 1024) if on.type == "cuda" else (0.1, 256)
     return min(most, 1 << max(int(share * memory(on) / lane).bit_length() - 1, 0))
 
