@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # One thread a process: torch's threads slow down badly when they have to share a core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+SOURCE := $(wildcard *.py) $(filter-out tests/,$(dir $(wildcard */__init__.py)))
 
 .PHONY: demo quick test test-slow gpu-check lint
 
@@ -26,6 +27,9 @@ gpu-check: .venv/developer
 lint: .venv/developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	rm -rf build/qwen_lesion && mkdir -p build/qwen_lesion
+	ln -s $(addprefix ../../,$(SOURCE)) build/qwen_lesion
+	touch build/qwen_lesion/__init__.py
 	$(BIN)/mypy
 
 # Only the dependencies matter here: the programs run from this folder.

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import readout
-from qwen3 import Cache, Config, Lesion, Span
+from qwen_lesion import readout
+from qwen_lesion.qwen3 import Cache, Config, Lesion, Span
 
 FAMILIES = ("heads", "neurons")
 CHUNK = 32  # the most items in a pass

@@ -1,7 +1,7 @@
 """Text -> measurements: chat prompts, greedy replies, confidence and perplexity."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,13 +9,14 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-import qwen3
-from qwen3 import Cache, Lesion, ModelError, Span
+from qwen_lesion import qwen3
+from qwen_lesion.qwen3 import Cache, Lesion, ModelError, Span
 
 CHAT_FORMATS = ("qwen3", "chatml", "smollm2")
 EMPTY_THINK = "<think>\n\n</think>\n\n"
 SMOLLM2_SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
-LABELS = "ABCDE"
+LABELS = ("A", "B", "C", "D", "E")
+DATE = "2026-01-01"  # for templates that write today's date
 STEP_TOKENS = {"cpu": 1024, "cuda": 8192}  # a pass takes on no more prompts beyond this many
 
 
@@ -68,7 +69,7 @@ class Chat:
     stop: frozenset[int]
 
     @classmethod
-    def load(cls, folder: Path, chat: str | None = None) -> "Chat":
+    def load(cls, folder: Path, chat: str | None = None, date: str = DATE) -> "Chat":
         """With `chat`, refuse a model whose template does not fit it; without, follow the model."""
         jinja, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
         template = qwen3.read_json(settings).get("chat_template") if settings.exists() else None
@@ -137,10 +138,10 @@ class Chat:
             raise ModelError("the tokenizer merges a reply with the end of its prompt")
         return after[len(before) :]
 
-    def labels(self) -> list[int]:
-        ids = [self.continuation(label) for label in LABELS]
+    def labels(self, labels: Sequence[str] = LABELS) -> list[int]:
+        ids = [self.continuation(label) for label in labels]
         if any(len(tokens) != 1 for tokens in ids):
-            raise ModelError("the labels A-E are not single tokens (S13)")
+            raise ModelError(f"the labels {', '.join(labels)} are not single tokens (S13)")
         return [token for (token,) in ids]
 
 
@@ -173,17 +174,20 @@ def generate(
     frame: Frame = Frame(),
     lesion: Lesion | None = None,
     limit: int = 32,
+    labels: Sequence[str] = LABELS,
+    hopeless: Callable[[int, str], bool] | None = None,
 ) -> Iterator[dict[int, Reply]]:
     """After each forward pass, the greedy replies that it finished, by their question's index.
 
     Every call has a cache of its own. A finished sequence hands its lane to a waiting one, so
-    that single decoded tokens share their passes with new prompts.
+    that single decoded tokens share their passes with new prompts. A reply ends early, and
+    unfinished, once `hopeless(its question's index, its text so far)`.
     """
     if not questions:
         return
     model, chat = reader.model, reader.chat
     prefix, rests = chat.prompts(frame, questions)
-    edits, labels = model.place(lesion), chat.labels()
+    edits, label_ids = model.place(lesion), chat.labels(labels)
     free = list(range(min(reader.batch_size, len(rests))))
     cache = Cache(model, len(free), max(map(len, rests)) + limit - 1, len(prefix))
     model.forward([Span(0, 0, prefix)], cache, edits, last_only=True)
@@ -203,7 +207,7 @@ def generate(
         logits = model.unembed(states)
         best, chosen = logits.max(dim=-1)  # a NaN anywhere in a row is its maximum
         require_finite(best)
-        first = logits[old:].softmax(-1, dtype=torch.float32)[:, labels]
+        first = logits[old:].softmax(-1, dtype=torch.float32)[:, label_ids]
         for running, probabilities in zip(live[old:], first.tolist(), strict=True):
             running.labels = probabilities
 
@@ -211,8 +215,10 @@ def generate(
         for running, token, state in zip(live, chosen.tolist(), states.cpu(), strict=True):
             lane, start, ids = running.span
             running.tokens.append(token)
-            if (finished := token in chat.stop) or len(running.tokens) == limit:
-                text = chat.decode(running.tokens[:-1] if finished else running.tokens)
+            finished = token in chat.stop
+            text = chat.decode(running.tokens[:-1] if finished else running.tokens)
+            abandoned = hopeless is not None and hopeless(running.index, text)
+            if finished or abandoned or len(running.tokens) == limit:
                 done[running.index] = Reply(text, finished, running.labels, state.clone())
                 free.append(lane)
             else:
@@ -228,9 +234,10 @@ def replies(
     frame: Frame = Frame(),
     lesion: Lesion | None = None,
     limit: int = 32,
+    labels: Sequence[str] = LABELS,
 ) -> list[Reply]:
     """`generate`, in the questions' order. With `limit=1` it reads the labels and nothing more."""
-    passes = generate(reader, questions, frame, lesion, limit)
+    passes = generate(reader, questions, frame, lesion, limit, labels)
     found = {index: reply for done in passes for index, reply in done.items()}
     return [found[index] for index in range(len(questions))]
 

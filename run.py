@@ -15,40 +15,32 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from prereg import (
-    Json,
-    Refusal,
-    audit,
-    bundle,
-    console,
-    corrections,
-    holdout,
-    journal,
-    options,
-    phases,
-    ranking,
-    results,
-)
-from prereg.folder import PHASES, Run
-from prereg.measure import Ask, Lab
-from prereg.protocol import ROOT
-from prereg.study import DEV_PHASES, GATES
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.prereg.conclude import holdout, results
+from qwen_lesion.prereg.decide import phases
+from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES
+from qwen_lesion.prereg.design.protocol import ROOT
+from qwen_lesion.prereg.measure import ranking
+from qwen_lesion.prereg.measure.source import Measurement, RowSource
+from qwen_lesion.prereg.seal import audit, bundle
+from qwen_lesion.runner import console, corrections, journal, options
+from qwen_lesion.runner.folder import PHASES, RunFolder
 
 
-def register(run: Run) -> Json:
+def register(run: RunFolder) -> Json:
     run.state["code"] = code = bundle.hashes(bundle.audited())
     reader, container = run.engine.reader, run.state["options"]["container"]
     return phases.register(run.state["protocol"], reader, run.state["execution"], code, container)
 
 
-def rank(run: Run) -> Json:
+def rank(run: RunFolder) -> Json:
     result, means = ranking.rank(run.study, run.engine.reader, run.folder / "rank")
     data = ranking.dump_tensors({"means": means})
     journal.write(run.folder / "rank" / "means.safetensors", data)
     return result | {"means_sha256": hashlib.sha256(data).hexdigest()}
 
 
-def freeze(run: Run) -> Json:
+def freeze(run: RunFolder) -> Json:
     """S39: write the bundle, and rehearse that very file. After a gate stop it is only checked."""
     seal = {
         "commitment": run.state["options"]["commitment"],
@@ -62,12 +54,12 @@ def freeze(run: Run) -> Json:
     if study.complete:
         means, probe = frozen.means(study), study.results["probe"]
 
-        def measure(ask: Ask, texts: Sequence[str]) -> Iterator[dict[int, Json]]:
+        def measure(ask: Measurement, texts: Sequence[str]) -> Iterator[dict[int, Json]]:
             return replace(run.engine, means=means, probe=probe).measure(ask, texts)
 
-        with journal.Store(run.folder / "freeze" / "rehearsal.jsonl") as store:
+        with journal.RowStore(run.folder / "freeze" / "rehearsal.jsonl") as store:
             evaluation = holdout.evaluate(
-                study, Lab(study.protocol, store, measure), study.public.rehearsal
+                study, RowSource(study.protocol, store, measure), study.public.rehearsal
             )
     seconds = {phase: done["seconds"] for phase, done in run.state["phases"].items()}
     kind = "rehearsal" if study.complete else "development"
@@ -78,7 +70,7 @@ def freeze(run: Run) -> Json:
     return {"summary": summary, "bundle_sha256": frozen.sha256, "results": found}
 
 
-def report(run: Run) -> Json:
+def report(run: RunFolder) -> Json:
     """The report is not audited, so it runs as a program of its own on results.json."""
     sealed = run.folder / "sealed.json"
     found = journal.load(sealed)["results"] if sealed.exists() else run.result("freeze")["results"]
@@ -93,11 +85,11 @@ def report(run: Run) -> Json:
     return {"summary": f"{run.folder}/report/report.md and report.html"}
 
 
-def decision(phase: str) -> Callable[[Run], Json]:
+def decision(phase: str) -> Callable[[RunFolder], Json]:
     return lambda run: audit.DECISIONS[phase](run.study)
 
 
-STEPS: dict[str, Callable[[Run], Json]] = {
+STEPS: dict[str, Callable[[RunFolder], Json]] = {
     "register": register,
     "pilot": decision("pilot"),  # gates.pilot
     "r1": decision("r1"),  # gates.r1
@@ -113,7 +105,7 @@ STEPS: dict[str, Callable[[Run], Json]] = {
 }
 
 
-def advance(run: Run, last: str) -> bool:
+def advance(run: RunFolder, last: str) -> bool:
     """Run whatever is unfinished up to `last`, and say whether a gate has stopped the study.
 
     A stop skips the other dev phases, but never the bundle and the report: it is a result.
@@ -133,7 +125,7 @@ def advance(run: Run, last: str) -> bool:
     return stopped
 
 
-def perform(run: Run, phase: str, step: Callable[[Run], Json]) -> None:
+def perform(run: RunFolder, phase: str, step: Callable[[RunFolder], Json]) -> None:
     if phase != "report":
         run.require_same_code()
     journal.event(run.folder, "started", phase=phase)
@@ -151,14 +143,14 @@ def perform(run: Run, phase: str, step: Callable[[Run], Json]) -> None:
         checkpoint.unlink()
 
 
-def line(run: Run, phase: str) -> str:
+def line(run: RunFolder, phase: str) -> str:
     if not run.done(phase):
         return f"{GATES.get(phase, phase):<9} not run"
     result = run.result(phase)
     return f"{GATES.get(phase, phase):<9} {result.get('status', 'done')}: {result['summary']}"
 
 
-def accept(run: Run, path: Path) -> None:
+def accept(run: RunFolder, path: Path) -> None:
     """Keep the verifier's result for the report, if it belongs to this run's bundle."""
     if not run.done("freeze"):
         raise Refusal(f"{run.folder} has no bundle yet, so no result can belong to it")
@@ -172,7 +164,7 @@ def accept(run: Run, path: Path) -> None:
     journal.save(run.folder / "sealed.json", {"results": found})
 
 
-def what_next(run: Run, stopped: bool) -> str:
+def what_next(run: RunFolder, stopped: bool) -> str:
     out, found = shlex.quote(str(run.folder)), run.result("freeze")["results"]
     if stopped:
         return (
@@ -223,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments(argv)
     folder = args.out or Path("runs", Path(args.protocol or "registered").stem)
     if args.status:
-        if not (run := Run.open(folder)).state:
+        if not (run := RunFolder.open(folder)).state:
             raise Refusal(f"{folder} holds no run: name one with --out")
         model, made = run.state["protocol"]["model"], len(run.state["corrections"])
         console.say(f"{folder}: {model['id']} in {model['dtype']}, {made} corrections")
@@ -234,7 +226,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     with journal.lock(folder):
         try:
-            run = Run.open(folder)
+            run = RunFolder.open(folder)
             options.settle(run, vars(args))
         finally:
             with suppress(OSError):
@@ -251,5 +243,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return console.GATE_STOP if stopped else console.DONE
 
 
+def command() -> int:
+    return console.guarded(main)
+
+
 if __name__ == "__main__":
-    sys.exit(console.guarded(main))
+    sys.exit(command())

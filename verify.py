@@ -12,11 +12,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from fixtures import Item
-from prereg import Json, Refusal, audit, console, holdout, items, journal, remote, results, seal
-from prereg.bundle import Bundle
-from prereg.measure import Lab, Measure
-from prereg.study import Study
+from qwen_lesion.fixtures import Item
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.prereg.conclude import holdout, results
+from qwen_lesion.prereg.decide.study import Study
+from qwen_lesion.prereg.design import items
+from qwen_lesion.prereg.measure.source import Measure, RowSource
+from qwen_lesion.prereg.seal import audit
+from qwen_lesion.prereg.seal import shot as seal
+from qwen_lesion.prereg.seal.bundle import Bundle
+from qwen_lesion.runner import console, journal, remote
 
 
 def check(frozen: Bundle, study: Study, path: Path | None) -> None:
@@ -57,7 +62,7 @@ def check(frozen: Bundle, study: Study, path: Path | None) -> None:
 def rehearse(frozen: Bundle, study: Study, measure: Measure, facts: Json) -> Json:
     """S39: the whole evaluation on public items, on a device that reproduces the dev rows."""
     facts = facts | {"replay": audit.replay_closely(study, measure)}
-    lab = Lab(study.protocol, journal.Store(), measure)
+    lab = RowSource(study.protocol, journal.RowStore(), measure)
     evaluation = holdout.evaluate(study, lab, study.public.rehearsal)
     return results.build(frozen, study, "rehearsal", evaluation, facts)
 
@@ -73,8 +78,8 @@ def score(frozen: Bundle, study: Study, home: Path, options: Json) -> Json:
             with remote.connect(frozen, study, options) as (measure, facts):
                 execution = rehearse(frozen, study, measure, facts)["execution"]
                 seal.spend(home, shot, facts["bits"])
-                with discreet(home), journal.Store(home / "rows.jsonl") as store:
-                    lab = Lab(study.protocol, store, measure)
+                with discreet(home), journal.RowStore(home / "rows.jsonl") as store:
+                    lab = RowSource(study.protocol, store, measure)
                     evaluation = holdout.evaluate(study, lab, held_out(study, home, secret))
             evaluation["audit"]["bundles"] = shot["bundles"]  # more than one after a correction
             execution["seconds"] = {"verify": round(time.monotonic() - began, 1)}
@@ -167,5 +172,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return console.DONE
 
 
+def command() -> int:
+    return console.guarded(main)
+
+
 if __name__ == "__main__":
-    sys.exit(console.guarded(main))
+    sys.exit(command())

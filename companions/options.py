@@ -4,7 +4,7 @@ import argparse
 from dataclasses import field, fields
 from typing import Any, TypeVar
 
-from prereg import console
+from qwen_lesion.runner import console
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import fixtures
-from fixtures import Item
-from prereg import prompts
-from prereg.protocol import Protocol
-from readout import Chat
+from qwen_lesion import fixtures
+from qwen_lesion.fixtures import Item
+from qwen_lesion.prereg.design import prompts
+from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.readout import Chat
 
 IGNORE = -100  # the target that cross_entropy skips
 FORMAT = 1  # of the confidence prompt. It passes R1, so the study never reaches another.

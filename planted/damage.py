@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import fixtures
-import lesion
-from planted.corpus import IGNORE, Items
-from planted.network import Cuts, Network
-from qwen3 import Config
+from qwen_lesion import fixtures, lesion
+from qwen_lesion.planted.corpus import IGNORE, Items
+from qwen_lesion.planted.network import Cuts, Network
+from qwen_lesion.qwen3 import Config
 
 HEALTHY, RANDOM = 0.25, 0.15  # shares of the rows; the others lose the top of a ranking
 # Sizes are log-uniform between these bounds.

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-import qwen3
-from readout import Chat
+from qwen_lesion import qwen3
+from qwen_lesion.readout import Chat
 
 
 class Cuts(NamedTuple):

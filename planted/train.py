@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import qwen3
-from planted import corpus, damage, vocabulary
-from planted.corpus import IGNORE, Corpus, Items
-from planted.network import Cuts, Network, save
-from prereg.protocol import registered
+from qwen_lesion import qwen3
+from qwen_lesion.planted import corpus, damage, vocabulary
+from qwen_lesion.planted.corpus import IGNORE, Corpus, Items
+from qwen_lesion.planted.network import Cuts, Network, save
+from qwen_lesion.prereg.design.protocol import registered
 
 CONFIG = qwen3.Config(
     layers=4,

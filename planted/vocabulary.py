@@ -5,11 +5,10 @@ import re
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-import fixtures
-import readout
-from planted import corpus
-from prereg import prompts
-from prereg.protocol import Protocol
+from qwen_lesion import fixtures, readout
+from qwen_lesion.planted import corpus
+from qwen_lesion.prereg.design import prompts
+from qwen_lesion.prereg.design.protocol import Protocol
 
 SIZE = 2048
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]

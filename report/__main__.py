@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from report import Refusal, comparison, files, study
-from report.document import visible
-from report.result import Result
+from qwen_lesion.report import Refusal, comparison, files, study
+from qwen_lesion.report.document import visible
+from qwen_lesion.report.result import Result
 
 COVERAGE = Path(__file__).with_name("coverage.json")  # written by tools/calibrate.py
 
@@ -21,7 +21,7 @@ def report(folder: Path, out: Path | None) -> Path:
     with files.blaming(path, *([run / "ledger.json"] if ledger else [])):
         figures = None
         if find_spec("matplotlib"):
-            from report import plots
+            from qwen_lesion.report import plots
 
             figures = plots.of_study(result)
         document = study.build(result, ledger, files.read_optional(COVERAGE), figures)
@@ -37,7 +37,7 @@ def compare(folders: Sequence[Path], out: Path | None) -> Path:
     with files.blaming(*paths):
         figures = None
         if find_spec("matplotlib"):
-            from report import plots
+            from qwen_lesion.report import plots
 
             figures = plots.of_runs(runs)
         document = comparison.build(runs, figures)

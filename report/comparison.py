@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from report import document as doc
-from report import study, words
-from report.result import GATES, Result, dig
-from report.sections import hypotheses, opening
-from report.words import NOT_EVALUATED, Estimate
+from qwen_lesion.report import document as doc
+from qwen_lesion.report import study, words
+from qwen_lesion.report.result import GATES, Result, dig
+from qwen_lesion.report.sections import hypotheses, opening
+from qwen_lesion.report.words import NOT_EVALUATED, Estimate
 
 PLOTS = ("comparison", "comparison-strata")
 Runs = Mapping[str, Result]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from report.result import RANDOM, Analysis, Result
+from qwen_lesion.report.result import RANDOM, Analysis, Result
 
 
 @dataclass(frozen=True)

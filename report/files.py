@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from report import Json, Refusal, markdown, page
-from report.document import Document
+from qwen_lesion.report import Json, Refusal, markdown, page
+from qwen_lesion.report.document import Document
 
 FORMAT = 1
 

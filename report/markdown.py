@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable
 
-from report import document as doc
+from qwen_lesion.report import document as doc
 
 # Whatever could open markup, a link, an emoji or a formula. "[0.1, 0.2]" alone opens nothing.
 ACTIVE = re.compile(r"[\\`*_<>|~$&#@]|(?<=\])[(\[:]|:(?=\S)|(?<=www)\.", re.IGNORECASE)

@@ -5,7 +5,7 @@ import html
 import re
 from pathlib import Path
 
-from report import document as doc
+from qwen_lesion.report import document as doc
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 SHORT, LONG = 18, 40  # characters: a shorter cell is never wrapped, and a longer one gets room

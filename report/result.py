@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from report import Json
-from report.words import NOT_EVALUATED, Estimate
+from qwen_lesion.report import Json
+from qwen_lesion.report.words import NOT_EVALUATED, Estimate
 
 TASKS = ("arithmetic", "facts", "language")
 GATES = ("pilot", "R1", "R2", "L1", "L2")

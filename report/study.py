@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from report import Json
-from report import document as doc
-from report.result import Result
-from report.sections import checks, gates, hypotheses, lesions, opening, record, tables
+from qwen_lesion.report import Json
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import Result
+from qwen_lesion.report.sections import checks, gates, hypotheses, lesions, opening, record, tables
 
 PLOTS = (
     "drops",

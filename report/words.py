@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from report import Json
-from report import document as doc
+from qwen_lesion.report import Json
+from qwen_lesion.report import document as doc
 
 NOT_EVALUATED, NOT_ESTIMABLE = "not evaluated", "not estimable"
 UNRELIABLE = "unreliable: it rests on a confidence whose label mass is under the R1 threshold"

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-import qwen3
-import readout
+from qwen_lesion import qwen3, readout
 from tests import studies, tiny
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from prereg.rows import Rows, Sample
+from qwen_lesion.prereg.measure.rows import Rows, Sample
 
 TASKS = ("arithmetic", "facts", "language")
 

@@ -2,12 +2,12 @@
 
 from dataclasses import asdict
 
-from fixtures import TASKS
-from prereg import items, protocol
-from prereg.journal import Store
-from prereg.measure import Lab
-from prereg.study import Study
-from qwen3 import Config
+from qwen_lesion.fixtures import TASKS
+from qwen_lesion.prereg.decide.study import Study
+from qwen_lesion.prereg.design import items, protocol
+from qwen_lesion.prereg.measure.source import RowSource
+from qwen_lesion.qwen3 import Config
+from qwen_lesion.runner.journal import RowStore
 
 CONFIG = Config(4, 64, 40, 8, 16, 1000, 300, 1e-6, 1e6, tied=True, qk_norm=True)
 
@@ -43,7 +43,7 @@ def study(right=None, labels=None, loss=None, a_or_b=1.0, **changes):
         found.calls.append((ask, texts))
         yield {index: row(ask, text) for index, text in enumerate(texts)}
 
-    found = Study(Lab(rules, Store(), measure), results)
+    found = Study(RowSource(rules, RowStore(), measure), results)
     found.calls = []
     parts = (found.dev, found.public.rehearsal)
     every = items.pilot(rules) + [item for part in parts for item in part.support + part.items]

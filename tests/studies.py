@@ -9,9 +9,9 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest import mock
 
-import run
-import verify
-from prereg import bundle, console
+from qwen_lesion import run, verify
+from qwen_lesion.prereg.seal import bundle
+from qwen_lesion.runner import console
 from tests import tiny
 
 PLANTED = {

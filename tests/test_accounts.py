@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from prereg import bundle, journal
+from qwen_lesion.prereg.seal import bundle
+from qwen_lesion.runner import journal
 from tests import studies, tiny
 
 pytestmark = pytest.mark.skipif(

@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-import qwen3
-from prereg import protocol
+from qwen_lesion import qwen3
+from qwen_lesion.prereg.design import protocol
+from qwen_lesion.tools.bench import __main__ as bench
+from qwen_lesion.tools.bench import plan, shapes, workloads
 from tests.conftest import needs_gpu
-from tools.bench import __main__ as bench
-from tools.bench import plan, shapes, workloads
 
 
 def run(capsys, *argv):

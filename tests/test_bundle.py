@@ -7,8 +7,9 @@ import tarfile
 
 import pytest
 
-from prereg import Refusal, bundle
-from prereg.journal import pretty
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.seal import bundle
+from qwen_lesion.runner.journal import pretty
 from tests import studies, tiny
 from tests.studies import edit_code, refused, verifier
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from prereg import hypotheses
+from qwen_lesion.prereg.conclude import hypotheses
+from qwen_lesion.tools import calibrate, calibration_tables, simulate
 from tests.handmade import protocol
-from tools import calibrate, calibration_tables, simulate
 
 pytestmark = pytest.mark.filterwarnings("error")
 

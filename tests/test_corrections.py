@@ -1,8 +1,7 @@
 import pytest
 
-import fixtures
-import qwen3
-from prereg import corrections
+from qwen_lesion import fixtures, qwen3
+from qwen_lesion.runner import corrections
 from tests.studies import copy_of, edit_code, refused, research, results, snapshot, verifier
 
 

@@ -11,8 +11,8 @@ from string import Formatter
 import pytest
 from tokenizers import Tokenizer
 
-import fixtures
-from tools import build_facts
+from qwen_lesion import fixtures
+from qwen_lesion.tools import build_facts
 
 QWEN3_TOKENIZER = Path(__file__).parents[2] / "shared" / "qwen3" / "tokenizer" / "tokenizer.json.gz"
 

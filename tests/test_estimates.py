@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
-import stats
-from prereg import estimates
+from qwen_lesion import stats
+from qwen_lesion.prereg.conclude import estimates
+from qwen_lesion.tools import simulate
 from tests.handmade import TASKS, edit, protocol, rows, sample, study
-from tools import simulate
 
 pytestmark = pytest.mark.filterwarnings("error")
 

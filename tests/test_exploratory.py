@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import t as student
 
-from prereg import exploratory, hypotheses
+from qwen_lesion.prereg.conclude import exploratory, hypotheses
 from tests.handmade import edit, protocol, rows, sample, study
 
 pytestmark = pytest.mark.filterwarnings("error")

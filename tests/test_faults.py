@@ -12,10 +12,9 @@ import time
 import pytest
 import torch
 
-import lesion
-import qwen3
-import readout
-from prereg import journal, ranking
+from qwen_lesion import lesion, qwen3, readout
+from qwen_lesion.prereg.measure import ranking
+from qwen_lesion.runner import journal
 from tests import studies, tiny
 from tests.studies import copy_of, outcome, refused, research, snapshot
 
@@ -192,7 +191,7 @@ def test_out_of_memory_halves_the_batch_and_changes_no_number(start, finished, m
     assert research(*start, "--phase", "r2").status == 0
     assert max(passes[:30]) > 20 and max(passes[30:]) > 4 >= max(passes[-20:])
     rows = [
-        journal.Store(*(f / p / "rows.jsonl" for p in ("pilot", "r1", "r2"))).rows
+        journal.RowStore(*(f / p / "rows.jsonl" for p in ("pilot", "r1", "r2"))).rows
         for f in (start[-1], finished)
     ]
     assert rows[0] == rows[1]

@@ -13,8 +13,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import fixtures
-from fixtures import TASKS, apportion, capacity, draw, mix, problem_hash, score, subset, well_formed
+from qwen_lesion import fixtures
+from qwen_lesion.fixtures import (
+    TASKS,
+    apportion,
+    capacity,
+    draw,
+    mix,
+    problem_hash,
+    score,
+    subset,
+    well_formed,
+)
 
 SEED = 20261025
 seeded = settings(derandomize=True, deadline=None)

@@ -4,16 +4,18 @@ from dataclasses import asdict
 import pytest
 from sklearn.metrics import roc_auc_score
 
-import qwen3
-import readout
-from prereg import Refusal, gates, items, measure, phases, prompts, protocol
-from prereg.engine import Engine
-from prereg.journal import Store
-from prereg.measure import Cut, Lab
-from prereg.study import Study
+from qwen_lesion import qwen3, readout
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.decide import gates, phases
+from qwen_lesion.prereg.decide.study import Study
+from qwen_lesion.prereg.design import items, prompts, protocol
+from qwen_lesion.prereg.measure import source as measure
+from qwen_lesion.prereg.measure.engine import Engine
+from qwen_lesion.prereg.measure.source import LesionSpec, RowSource
+from qwen_lesion.runner.journal import RowStore
 from tests import scripted, tiny
 
-CUT = Cut("heads", (1, 14), 0)
+CUT = LesionSpec("heads", (1, 14), 0)
 
 
 def piloted(counts):
@@ -96,7 +98,7 @@ def real(reader):
         "pilot": {"allocation": items.allocation(rules, ["addition-2"])},
         "l1": {"lesions": [asdict(CUT)], "second_family": []},
     }
-    return Study(Lab(rules, Store(), engine.measure), results)
+    return Study(RowSource(rules, RowStore(), engine.measure), results)
 
 
 def test_l2_passes_when_repair_is_real(real):
@@ -180,7 +182,7 @@ def test_a_row_is_measured_once_and_never_made_up():
     study.lab.answers(study.target[:30], CUT, "sham")
     assert [len(texts) for _, texts in study.calls] == [10, 20, 30]
     with pytest.raises(Refusal, match="lacks 1 rows"):
-        Lab(study.protocol, study.lab.store).answers(study.target[:31], CUT)
+        RowSource(study.protocol, study.lab.store).answers(study.target[:31], CUT)
 
 
 def test_a_reply_that_never_stopped_is_wrong():

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from prereg import estimates, exploratory, hypotheses
+from qwen_lesion.prereg.conclude import estimates, exploratory, hypotheses
+from qwen_lesion.tools import simulate
 from tests.handmade import TASKS, edit, protocol, study
 from tests.test_estimates import bounds, pairwise_auroc, slow_bootstrap
-from tools import simulate
 
 pytestmark = pytest.mark.filterwarnings("error")
 

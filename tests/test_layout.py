@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from prereg import bundle
+from qwen_lesion.prereg.seal import bundle
 from tests.tiny import ROOT
 
 LIBRARIES = {"torch", "safetensors", "tokenizers", "huggingface_hub", "numpy"}

@@ -3,10 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-import lesion
-import qwen3
-from readout import Frame
-from tools import reference
+from qwen_lesion import lesion, qwen3
+from qwen_lesion.readout import Frame
+from qwen_lesion.tools import reference
 
 FRAME = Frame("Be brief.", (("One?", "1"),))
 QUESTIONS = [f"Question {'x' * (5 * i % 7)}{i}?" for i in range(40)]  # more than one chunk

@@ -8,13 +8,10 @@ import pytest
 import torch
 import transformers
 
-import fixtures
-import lesion
-import qwen3
-import readout
-from planted import corpus, damage, network, train
-from prereg import prompts, protocol
-from prereg.protocol import ROOT
+from qwen_lesion import fixtures, lesion, qwen3, readout
+from qwen_lesion.planted import corpus, damage, network, train
+from qwen_lesion.prereg.design import prompts, protocol
+from qwen_lesion.prereg.design.protocol import ROOT
 
 MODELS = ("blind", "aware")
 REGISTERED = protocol.registered()

@@ -1,6 +1,7 @@
 import pytest
 
-from prereg import Refusal, protocol
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.design import protocol
 from tests import tiny
 
 TEXT = '# Größe\ntarget = "facts"\n\n[items]\ndev = 300 # a task\n\n[answer]\nsystem = """a\nb"""\n'

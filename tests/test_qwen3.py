@@ -8,10 +8,10 @@ import pytest
 import safetensors.torch
 import torch
 
-import qwen3
+from qwen_lesion import qwen3
+from qwen_lesion.tools import parity, reference
+from qwen_lesion.tools.bench import shapes
 from tests import tiny
-from tools import parity, reference
-from tools.bench import shapes
 
 
 def random_ids(batch, length, vocabulary=300):

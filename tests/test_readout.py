@@ -10,14 +10,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import fixtures
-import qwen3
-import readout
-from prereg import engine, protocol
-from readout import Chat, Frame
+from qwen_lesion import fixtures, qwen3, readout
+from qwen_lesion.prereg.design import protocol
+from qwen_lesion.prereg.measure import engine
+from qwen_lesion.readout import Chat, Frame
+from qwen_lesion.tools import parity, reference
+from qwen_lesion.tools.bench import shapes, workloads
 from tests import tiny
-from tools import parity, reference
-from tools.bench import shapes, workloads
 
 FRAME = Frame("Be brief.", (("One?", "1"), ("Two?", "2")), "Earlier:\n\n")
 QUESTIONS = [f"Question {'x' * (7 * i % 23)}{i}?" for i in range(40)]

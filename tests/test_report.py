@@ -14,14 +14,15 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-import run
-from prereg import audit, estimates, exploratory, hypotheses, results
-from prereg.study import DEV_PHASES, GATES
-from report import __main__ as command
-from report import comparison, evidence, files, markdown, page, study, words
-from report import document as doc
-from report.result import Result
-from report.sections import checks, opening
+from qwen_lesion import run
+from qwen_lesion.prereg.conclude import estimates, exploratory, hypotheses, results
+from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES
+from qwen_lesion.prereg.seal import audit
+from qwen_lesion.report import __main__ as command
+from qwen_lesion.report import comparison, evidence, files, markdown, page, study, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import Result
+from qwen_lesion.report.sections import checks, opening
 from tests import handmade, tiny
 
 BRIEF = {  # short prompts, since each byte is a token

@@ -4,12 +4,14 @@ import shutil
 import pytest
 import torch
 
-import lesion
-import qwen3
-import run
-from prereg import bundle, journal, machine, protocol, ranking, selection
-from prereg.folder import PHASES, Run
-from prereg.measure import Ask
+from qwen_lesion import lesion, qwen3, run
+from qwen_lesion.prereg.decide import selection
+from qwen_lesion.prereg.design import protocol
+from qwen_lesion.prereg.measure import ranking
+from qwen_lesion.prereg.measure.source import Measurement
+from qwen_lesion.prereg.seal import bundle
+from qwen_lesion.runner import journal, machine
+from qwen_lesion.runner.folder import PHASES, RunFolder
 from tests import studies, tiny
 from tests.studies import copy_of, outcome, refused, research, results, snapshot, verifier
 
@@ -108,7 +110,7 @@ def test_keep_going_is_exploratory_and_can_only_be_rehearsed(
     assert refused(verifier(*options, "--rehearse"), "--model")
     assert verifier(*options, "--rehearse", "--model", model_folder).status == 0
     assert results(tmp_path / "out" / "results.json") == results(folder)
-    monkeypatch.setattr("prereg.seal.require_protected_code", lambda home: None)
+    monkeypatch.setattr("qwen_lesion.prereg.seal.shot.require_protected_code", lambda home: None)
     assert refused(verifier(*options, "--model", model_folder), "a gate failed")
 
 
@@ -212,7 +214,7 @@ def test_without_invariance_a_run_says_so_and_uses_batch_size_1(
 
 
 def test_the_ranking_never_sees_its_splits_screen(finished, tmp_path, monkeypatch):
-    study, seen = Run.open(finished).study, []
+    study, seen = RunFolder.open(finished).study, []
     monkeypatch.setattr(lesion, "survey", lambda *args: seen.append(args[4]) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ranking.survey(study, None, "arithmetic", tmp_path / "sums")
@@ -221,5 +223,5 @@ def test_the_ranking_never_sees_its_splits_screen(finished, tmp_path, monkeypatc
     for split, group in enumerate(groups[:2]):
         ranked = {item.id for item, member in zip(study.target, group, strict=True) if member}
         largest = selection.candidates(study, split)[0][-1]  # screened, and never confirmed
-        screened = study.lab.store.rows[Ask("answer", cut=largest).name]
+        screened = study.lab.store.rows[Measurement("answer", cut=largest).name]
         assert len(screened) == 60 and not ranked & screened.keys()

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import lesion
-from prereg import controls, selection
-from prereg.measure import Cut
+from qwen_lesion import lesion
+from qwen_lesion.prereg.decide import controls, selection
+from qwen_lesion.prereg.measure.source import LesionSpec
 from tests import scripted
 
 SIZES = [16, 32, 64, 128, 256, 512, 1024, 2048]
@@ -40,7 +40,7 @@ def test_l1s_bounds_hold_on_exact_counts(target, other, ratio, passed):
     study = damaged(
         {(1, "heads"): (target, other)}, lambda ask: 1 + math.log(ratio) * bool(ask.cut)
     )
-    found = selection.attempt(study, Cut("heads", (0,), 0), study.dev, whole=True)
+    found = selection.attempt(study, LesionSpec("heads", (0,), 0), study.dev, whole=True)
     assert (found["passed"], found["perplexity_ratio"]["estimate"]) == (
         passed,
         pytest.approx(ratio),
@@ -62,9 +62,9 @@ def test_l1_confirms_the_smallest_that_passes_and_finds_the_second_family():
     assert found["status"] == "passed"
     assert [len(split["screened"]) for split in found["splits"]] == [16, 16]
     assert [order(split["confirmations"]) for split in found["splits"]] == [[(4, "heads")]] * 2
-    assert found["lesions"] == [asdict(Cut("heads", (0, 1, 2, 3), 0))]  # one set counts once
+    assert found["lesions"] == [asdict(LesionSpec("heads", (0, 1, 2, 3), 0))]  # one set counts once
     assert order(found["second_family_attempts"]) == [(n, "neurons") for n in (16, 32, 64)]
-    assert found["second_family"] == [asdict(Cut("neurons", tuple(range(64)), 0))]
+    assert found["second_family"] == [asdict(LesionSpec("neurons", tuple(range(64)), 0))]
 
 
 def test_after_a_failed_confirmation_the_rest_is_tried_screen_failures_included():
@@ -140,7 +140,7 @@ def test_matching_tries_eight_sizes_and_at_most_four_more(random, aim):
 
 @pytest.mark.parametrize(("wrong", "matched"), [(258, True), (259, False)])
 def test_controls_are_prefixes_of_their_seeds_and_unmatched_ones_stay(wrong, matched):
-    real = Cut("heads", (0,), 0)
+    real = LesionSpec("heads", (0,), 0)
     study = scripted.study(
         lambda ask, item: study.place[item] >= {None: 0, real: 240}.get(ask.cut, wrong)
     )
@@ -148,7 +148,7 @@ def test_controls_are_prefixes_of_their_seeds_and_unmatched_ones_stay(wrong, mat
     found = controls.controls(study)["controls"]
     assert [c["seed"] for c in found] == [*range(10001, 10021), *range(20001, 20021)]
     for control in found:
-        cut = Cut.parse(control["cut"])
+        cut = LesionSpec.parse(control["cut"])
         shuffled = lesion.random_order(scripted.CONFIG, cut.family, control["seed"])
         assert (list(cut.components), cut.means) == (shuffled[: len(cut.components)], 5)
         assert (control["matched"], control["target_drop"]) == (matched, wrong / 600)

@@ -11,7 +11,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-import stats
+from qwen_lesion import stats
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -7,11 +7,13 @@ import stat
 
 import pytest
 
-import fixtures
-import qwen3
-import verify
-from prereg import Refusal, bundle, hypotheses, journal, seal
-from prereg.engine import Engine
+from qwen_lesion import fixtures, qwen3, verify
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.conclude import hypotheses
+from qwen_lesion.prereg.measure.engine import Engine
+from qwen_lesion.prereg.seal import bundle
+from qwen_lesion.prereg.seal import shot as seal
+from qwen_lesion.runner import journal
 from tests import studies
 from tests.studies import copy_of, edit_code, refused, research, results, snapshot, verifier
 
@@ -112,7 +114,7 @@ def test_the_sealed_result_is_on_new_items_and_checks_out(sealed):
 
 def test_every_condition_is_measured_and_none_is_copied(sealed):
     study = bundle.read(sealed / "run" / "bundle.tar").study()
-    rows = journal.Store(sealed / "home" / "rows.jsonl").rows
+    rows = journal.RowStore(sealed / "home" / "rows.jsonl").rows
     lesions = study.lesions + study.second
     for cut in lesions:
         for mode in ("cut", "sham", "repaired"):
@@ -227,7 +229,7 @@ def crash(place, monkeypatch, where):
 @pytest.mark.parametrize("where", ["measuring", "analysis"])
 def test_a_crash_leaks_nothing_and_the_same_bundle_resumes(place, sealed, monkeypatch, where):
     crash(place, monkeypatch, where)
-    stored = sum(map(len, journal.Store(place / "home" / "rows.jsonl").rows.values()))
+    stored = sum(map(len, journal.RowStore(place / "home" / "rows.jsonl").rows.values()))
     assert (stored == answer(sealed)["audit"]["rows"]) == (where == "analysis") and stored > 300
     assert score(place).status == 0
     assert answer(place) == answer(sealed)

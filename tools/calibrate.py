@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from prereg import estimates, exploratory, hypotheses
-from prereg.estimates import Json
-from tools.simulate import World, study
+from qwen_lesion.prereg.conclude import estimates, exploratory, hypotheses
+from qwen_lesion.prereg.conclude.estimates import Json
+from qwen_lesion.tools.simulate import World, study
 
 # Each world, and the claims that are true in it by construction.
 WORLDS = {

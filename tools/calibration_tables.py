@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from prereg.estimates import Json
-from tools.calibrate import METRICS, WHOLE_TABLE
+from qwen_lesion.prereg.conclude.estimates import Json
+from qwen_lesion.tools.calibrate import METRICS, WHOLE_TABLE
 
 CONTRAST, REPAIR = "random.random_heads.matched.contrast", "repair.arithmetic.accuracy"
 HEADLINE = {name.replace("_", " ").replace("auroc", "AUROC"): p for name, p in METRICS.items()} | {

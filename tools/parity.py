@@ -10,11 +10,10 @@ from typing import Any
 import torch
 import transformers
 
-import fixtures
-import qwen3
-import readout
-from prereg import console, machine, prompts, protocol
-from tools import reference
+from qwen_lesion import fixtures, qwen3, readout
+from qwen_lesion.prereg.design import prompts, protocol
+from qwen_lesion.runner import console, machine
+from qwen_lesion.tools import reference
 
 # Of the root mean square difference, over that of the logits. bfloat16 keeps 8 bits a number, and
 # two right implementations that sum in different orders drift apart by a few per cent.

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from qwen3 import Lesion
+from qwen_lesion.qwen3 import Lesion
 
 Ids = Sequence[Sequence[int]]
 

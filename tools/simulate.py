@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prereg.rows import Rows, Sample
-from stats import Array
+from qwen_lesion.prereg.measure.rows import Rows, Sample
+from qwen_lesion.stats import Array
 
 STRATA = {  # task: {stratum: (share of 600 items, ease)}; the first task is the target
     "arithmetic": {

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import qwen3
-import readout
-from companions import options
-from companions.banking import analysis, checkpoint, sandbox, stages
-from companions.banking.folder import SETTINGS, TRAIN, Folder
-from companions.banking.settings import CORRECTIONS, SMOKE, Settings
-from prereg import Json, Refusal, console, journal, machine, protocol
+from qwen_lesion import qwen3, readout
+from qwen_lesion.companions import options
+from qwen_lesion.companions.banking import analysis, checkpoint, sandbox, stages
+from qwen_lesion.companions.banking.folder import SETTINGS, TRAIN, Folder
+from qwen_lesion.companions.banking.settings import CORRECTIONS, SMOKE, Settings
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.prereg.design import protocol
+from qwen_lesion.runner import console, journal, machine
 
 NO_SANDBOX = "run model-written code with all of your account's rights"
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from companions.banking import figure, sandbox, sections
-from companions.banking.evidence import Evidence
-from companions.banking.folder import TRAIN, Folder
-from prereg import Refusal, console, journal
-from report import document as doc
-from report import markdown
+from qwen_lesion.companions.banking import figure, sandbox, sections
+from qwen_lesion.companions.banking.evidence import Evidence
+from qwen_lesion.companions.banking.folder import TRAIN, Folder
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.report import document as doc
+from qwen_lesion.report import markdown
+from qwen_lesion.runner import console, journal
 
 TITLE = "Can confidence replace the verifier?"
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
-import stats
-from prereg import Json
+from qwen_lesion import stats
+from qwen_lesion.prereg import Json
 
 Rows = Sequence[Json]
 SCORE = "p_true_think"

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 import transformers
 
-import qwen3
-import readout
-from companions.banking import prompts, sampling, tasks
-from companions.banking.network import Network
-from companions.banking.settings import SMOKE
-from prereg import console, machine
-from tools import reference
-from tools.bench.workloads import timed
+from qwen_lesion import qwen3, readout
+from qwen_lesion.companions.banking import prompts, sampling, tasks
+from qwen_lesion.companions.banking.network import Network
+from qwen_lesion.companions.banking.settings import SMOKE
+from qwen_lesion.runner import console, machine
+from qwen_lesion.tools import reference
+from qwen_lesion.tools.bench.workloads import timed
 
 
 def main(argv: Sequence[str] | None = None) -> int:

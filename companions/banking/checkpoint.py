@@ -7,8 +7,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-import qwen3
-from qwen3 import ModelError
+from qwen_lesion import qwen3
+from qwen_lesion.qwen3 import ModelError
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from itertools import product
 
 import numpy as np
 
-import stats
-from companions.banking.settings import ARMS
-from prereg import Json
-from stats import Array
+from qwen_lesion import stats
+from qwen_lesion.companions.banking.settings import ARMS
+from qwen_lesion.prereg import Json
+from qwen_lesion.stats import Array
 
 Evals = Mapping[str, Sequence[Json]]  # by model_mode: a record for each eval task
 DRAWS, EFFECT = 10_000, 0.10

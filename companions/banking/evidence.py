@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from companions.banking import arms, comparisons, tasks
-from companions.banking.arms import Rows
-from companions.banking.folder import EVAL, FIXED, POOL, SETTINGS, TRAIN, Folder
-from companions.banking.settings import ARMS, CORRECTIONS, MODES, Settings
-from prereg import Json, Refusal, journal
+from qwen_lesion.companions.banking import arms, comparisons, tasks
+from qwen_lesion.companions.banking.arms import Rows
+from qwen_lesion.companions.banking.folder import EVAL, FIXED, POOL, SETTINGS, TRAIN, Folder
+from qwen_lesion.companions.banking.settings import ARMS, CORRECTIONS, MODES, Settings
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.runner import journal
 
 MODELS = ("base", *ARMS)
 CALIBRATIONS = {

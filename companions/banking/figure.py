@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from companions.banking import comparisons
-from companions.banking.evidence import CALIBRATIONS, MODELS, Evidence
-from report import document as doc
-from report import style
+from qwen_lesion.companions.banking import comparisons
+from qwen_lesion.companions.banking.evidence import CALIBRATIONS, MODELS, Evidence
+from qwen_lesion.report import document as doc
+from qwen_lesion.report import style
 
 COLOURS = dict(
     zip(MODELS, (style.GREY, style.BLUE, style.ORANGE, style.GREEN, style.PURPLE), strict=True)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prereg import Refusal, journal
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner import journal
 
 TRAIN, EVAL = "data/train_tasks.jsonl", "data/eval_frozen.jsonl"
 POOL, FIXED = "data/pool.jsonl.gz", "data/judge_set.jsonl.gz"

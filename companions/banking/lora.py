@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prereg import journal, ranking
+from qwen_lesion.prereg.measure import ranking
+from qwen_lesion.runner import journal
 
 RANK, ALPHA, DROPOUT = 32, 64, 0.05
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor
 
-import qwen3
-from companions.banking import checkpoint, delta
-from companions.banking.checkpoint import Config, Linear
-from companions.banking.lora import Adapter
+from qwen_lesion import qwen3
+from qwen_lesion.companions.banking import checkpoint, delta
+from qwen_lesion.companions.banking.checkpoint import Config, Linear
+from qwen_lesion.companions.banking.lora import Adapter
 
 Pair = tuple[Tensor, Tensor]
 

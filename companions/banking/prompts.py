@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import readout
-from companions.banking.training import Example
-from prereg import Json
-from qwen3 import ModelError
+from qwen_lesion import readout
+from qwen_lesion.companions.banking.training import Example
+from qwen_lesion.prereg import Json
+from qwen_lesion.qwen3 import ModelError
 
 SOLVER = (
     "You are a Python programming assistant. Reply with one correct function in one fenced "

@@ -7,12 +7,12 @@ from itertools import takewhile
 
 import torch
 
-from companions.banking import candidates, prompts, sampling
-from companions.banking.network import Network
-from companions.banking.prompts import JUDGE, SOLVER, Prompts
-from companions.banking.sampling import Row
-from companions.banking.settings import Settings
-from prereg import Json
+from qwen_lesion.companions.banking import candidates, prompts, sampling
+from qwen_lesion.companions.banking.network import Network
+from qwen_lesion.companions.banking.prompts import JUDGE, SOLVER, Prompts
+from qwen_lesion.companions.banking.sampling import Row
+from qwen_lesion.companions.banking.settings import Settings
+from qwen_lesion.prereg import Json
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-import readout
-from companions.banking.network import Cache, Network
+from qwen_lesion import readout
+from qwen_lesion.companions.banking.network import Cache, Network
 
 TOP_K = 20
 PASS_TOKENS = 2048  # over all rows, while they are still reading

@@ -16,8 +16,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from companions.banking import candidates
-from prereg import Json, Refusal, console
+from qwen_lesion.companions.banking import candidates
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.runner import console
 
 WALL_SECONDS = 5
 PYTHON = Path(sys.executable).resolve()

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 
-from companions.banking import arms, comparisons, tasks
-from companions.banking.arms import Rows
-from companions.banking.evidence import CALIBRATIONS, MODELS, Evidence
-from prereg import Json
-from report import document as doc
+from qwen_lesion.companions.banking import arms, comparisons, tasks
+from qwen_lesion.companions.banking.arms import Rows
+from qwen_lesion.companions.banking.evidence import CALIBRATIONS, MODELS, Evidence
+from qwen_lesion.prereg import Json
+from qwen_lesion.report import document as doc
 
 Blocks = Iterator[doc.Block]
 DEDUP = ("unique_stable", "dedup_adjacent")

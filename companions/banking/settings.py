@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from companions.options import setting
+from qwen_lesion.companions.options import setting
 
 ARMS = ("exec", "conf_strat", "conf_global", "rand")
 MODES = ("nothink", "think")

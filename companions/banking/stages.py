@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-import qwen3
-import readout
-from companions.banking import arms, lora, sandbox, tasks, training
-from companions.banking.arms import Rows
-from companions.banking.folder import EVAL, FIXED, POOL, TRAIN, Folder
-from companions.banking.network import Network
-from companions.banking.prompts import Prompts
-from companions.banking.roles import Roles
-from companions.banking.settings import SMOKE_PAIRS, Settings
-from prereg import Json, Refusal, console, journal
+from qwen_lesion import qwen3, readout
+from qwen_lesion.companions.banking import arms, lora, sandbox, tasks, training
+from qwen_lesion.companions.banking.arms import Rows
+from qwen_lesion.companions.banking.folder import EVAL, FIXED, POOL, TRAIN, Folder
+from qwen_lesion.companions.banking.network import Network
+from qwen_lesion.companions.banking.prompts import Prompts
+from qwen_lesion.companions.banking.roles import Roles
+from qwen_lesion.companions.banking.settings import SMOKE_PAIRS, Settings
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.runner import console, journal
 
 THINK_JUDGES = ("base", "exec", "conf_strat")
 SELF_JUDGES = ("base", "conf_strat")

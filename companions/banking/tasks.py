@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, groupby, pairwise, product
 
-from prereg import Json, Refusal
+from qwen_lesion.prereg import Json, Refusal
 
 Steps = tuple[str, ...]  # each as it is written: name, or name(k)
 

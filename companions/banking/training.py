@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import readout
-from companions.banking.lora import Adapter
-from companions.banking.network import Network
-from prereg import console
+from qwen_lesion import readout
+from qwen_lesion.companions.banking.lora import Adapter
+from qwen_lesion.companions.banking.network import Network
+from qwen_lesion.runner import console
 
 RATE, WARM_UP, ACCUMULATION, LONGEST = 2e-4, 0.03, 8, 2048
 

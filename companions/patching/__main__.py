@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from companions import options
-from companions.patching import analysis, corpus, settings, stages
-from companions.patching.settings import STAGES, Settings
-from prereg import Refusal, console, journal, machine
+from qwen_lesion.companions import options
+from qwen_lesion.companions.patching import analysis, corpus, settings, stages
+from qwen_lesion.companions.patching.settings import STAGES, Settings
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner import console, journal, machine
 
 
 def sample_name(text: str) -> tuple[str, int, int]:

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from companions.patching import files, measures, stream
-from companions.patching.corpus import Document
-from companions.patching.means import Means
-from companions.patching.measures import Record
-from companions.patching.plan import Sample
-from companions.patching.settings import NOISE_SCALES
-from qwen3 import Model
+from qwen_lesion.companions.patching import files, measures, stream
+from qwen_lesion.companions.patching.corpus import Document
+from qwen_lesion.companions.patching.means import Means
+from qwen_lesion.companions.patching.measures import Record
+from qwen_lesion.companions.patching.plan import Sample
+from qwen_lesion.companions.patching.settings import NOISE_SCALES
+from qwen_lesion.qwen3 import Model
 
 # From a sample, its donor's residuals and the means: each condition's vectors [S, hidden]. Those
 # whose name starts with add_ are added to the residual, and the others replace it.

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
-from companions.patching import files, plots, texts
-from companions.patching.settings import DTYPES
-from companions.patching.summary import Samples
-from prereg import Refusal, console, journal
-from report import document as doc
-from report import markdown, style
+from qwen_lesion.companions.patching import files, plots, texts
+from qwen_lesion.companions.patching.settings import DTYPES
+from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.report import document as doc
+from qwen_lesion.report import markdown, style
+from qwen_lesion.runner import console, journal
 
 Drop = Collection[tuple[str, int, int]]  # (size, doc, T)
 PATTERNS = {

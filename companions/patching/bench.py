@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import qwen3
-from companions.patching import reference, stream
-from companions.patching.settings import SMOKE_MODEL
-from prereg import console, machine
-from tools.bench import compare, shapes, workloads
+from qwen_lesion import qwen3
+from qwen_lesion.companions.patching import reference, stream
+from qwen_lesion.companions.patching.settings import SMOKE_MODEL
+from qwen_lesion.runner import console, machine
+from qwen_lesion.tools.bench import compare, shapes, workloads
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from companions.patching.settings import CHARACTERS, FIRST
-from prereg import Refusal
-from stats import Array
+from qwen_lesion.companions.patching.settings import CHARACTERS, FIRST
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.stats import Array
 
 BLOCK = 4096  # texts in memory
 MAX_BYTES = 16 << 20  # of a line or of a text file

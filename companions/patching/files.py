@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from prereg import Refusal, console, journal
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner import console, journal
 
 T = TypeVar("T")
 

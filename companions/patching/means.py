@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import readout
-from companions.patching import files, stream
-from companions.patching.plan import Counted
-from companions.patching.settings import FIRST, MASSIVE_DIMS
-from prereg import Refusal
-from qwen3 import Model
-from stats import Array
+from qwen_lesion import readout
+from qwen_lesion.companions.patching import files, stream
+from qwen_lesion.companions.patching.plan import Counted
+from qwen_lesion.companions.patching.settings import FIRST, MASSIVE_DIMS
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.qwen3 import Model
+from qwen_lesion.stats import Array
 
 DOCUMENTS = {"cpu": 2, "cuda": 16}  # in a pass; the means do not depend on it
 

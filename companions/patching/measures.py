@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import readout
-from companions.patching.stream import Trace
+from qwen_lesion import readout
+from qwen_lesion.companions.patching.stream import Trace
 
 Record = dict[str, Tensor]
 

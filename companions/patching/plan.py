@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from companions.patching import corpus
-from companions.patching.corpus import Corpus, Document
-from companions.patching.settings import FIRST, Settings, Topic
-from prereg import Refusal
-from stats import Array
+from qwen_lesion.companions.patching import corpus
+from qwen_lesion.companions.patching.corpus import Corpus, Document
+from qwen_lesion.companions.patching.settings import FIRST, Settings, Topic
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.stats import Array
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from matplotlib.ticker import (
     StrMethodFormatter,
 )
 
-from companions.patching import summary, texts
-from companions.patching.settings import NOISE_SCALES
-from companions.patching.summary import Samples
-from report import document, style
-from stats import Array
+from qwen_lesion.companions.patching import summary, texts
+from qwen_lesion.companions.patching.settings import NOISE_SCALES
+from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.report import document, style
+from qwen_lesion.stats import Array
 
 Figures = dict[str, Figure]
 DEPTH = "relative depth of the patch"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from companions.patching.stream import Trace
+from qwen_lesion.companions.patching.stream import Trace
 
 
 def trace(

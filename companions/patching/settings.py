@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from companions.options import setting
-from prereg import Refusal, protocol
+from qwen_lesion.companions.options import setting
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.design import protocol
 
 FIRST = 64  # the first position that counts; earlier ones have little context
 CHARACTERS = 8192  # of a document, before it is tokenised

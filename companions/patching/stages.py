@@ -11,14 +11,16 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
-import qwen3
-from companions.patching import ablations, files, means, steering
-from companions.patching.corpus import Corpus
-from companions.patching.means import Means
-from companions.patching.plan import Plan
-from companions.patching.settings import DTYPES, Settings, Topic
-from prereg import Json, Refusal, console, journal, machine, protocol
-from stats import Array
+from qwen_lesion import qwen3
+from qwen_lesion.companions.patching import ablations, files, means, steering
+from qwen_lesion.companions.patching.corpus import Corpus
+from qwen_lesion.companions.patching.means import Means
+from qwen_lesion.companions.patching.plan import Plan
+from qwen_lesion.companions.patching.settings import DTYPES, Settings, Topic
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.prereg.design import protocol
+from qwen_lesion.runner import console, journal, machine
+from qwen_lesion.stats import Array
 
 
 @dataclass

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from companions.patching import files, measures, stream
-from companions.patching.means import Means
-from companions.patching.measures import Record
-from companions.patching.plan import Plan, Row
-from companions.patching.settings import STEERING_SCALES
-from qwen3 import Model
-from stats import Array
+from qwen_lesion.companions.patching import files, measures, stream
+from qwen_lesion.companions.patching.means import Means
+from qwen_lesion.companions.patching.measures import Record
+from qwen_lesion.companions.patching.plan import Plan, Row
+from qwen_lesion.companions.patching.settings import STEERING_SCALES
+from qwen_lesion.qwen3 import Model
+from qwen_lesion.stats import Array
 
 CONDITIONS = [f"{kind}_x{s:g}" for kind in ("steer", "random") for s in STEERING_SCALES]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-import qwen3
-from qwen3 import Cache, Group, Model, Span, Step
+from qwen_lesion import qwen3
+from qwen_lesion.qwen3 import Cache, Group, Model, Span, Step
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import stats
-from prereg import Refusal
-from stats import Array
+from qwen_lesion import stats
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.stats import Array
 
 DEPTHS = (0.25, 0.5, 0.75)
 DRAWS, LEVEL = 200, 0.90

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-import stats
-from companions.patching import summary
-from companions.patching.settings import NOISE_SCALES, Settings
-from companions.patching.summary import Samples
-from report import document as doc
-from stats import Array
+from qwen_lesion import stats
+from qwen_lesion.companions.patching import summary
+from qwen_lesion.companions.patching.settings import NOISE_SCALES, Settings
+from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.report import document as doc
+from qwen_lesion.stats import Array
 
 AT_DEPTHS = "Triples are at depths 0.25 / 0.5 / 0.75."
 BUCKETS = ((100, 300), (300, 1000), (1000, np.inf))

@@ -1,10 +1,10 @@
 """The report's plots. Importing this package needs matplotlib."""
 
-from report import document as doc
-from report import style
-from report.comparison import Runs
-from report.plots import development, effects, runs
-from report.result import Result
+from qwen_lesion.report import document as doc
+from qwen_lesion.report import style
+from qwen_lesion.report.comparison import Runs
+from qwen_lesion.report.plots import development, effects, runs
+from qwen_lesion.report.result import Result
 
 
 def of_study(result: Result) -> dict[str, doc.Figure]:

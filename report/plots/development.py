@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from report import Json, style, words
-from report import document as doc
-from report.plots import marks
-from report.result import Result
+from qwen_lesion.report import Json, style, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.plots import marks
+from qwen_lesion.report.result import Result
 
 FAMILIES = ("heads", "neurons")
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from report import document as doc
-from report import evidence, style, words
-from report.plots import marks
-from report.result import RANDOM, Analysis, Result
-from report.words import CONDITIONS
+from qwen_lesion.report import document as doc
+from qwen_lesion.report import evidence, style, words
+from qwen_lesion.report.plots import marks
+from qwen_lesion.report.result import RANDOM, Analysis, Result
+from qwen_lesion.report.words import CONDITIONS
 
 Values = Sequence[float | None]
 

@@ -6,10 +6,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from report import document as doc
-from report import style, words
-from report.result import TASKS, Result
-from report.words import Estimate
+from qwen_lesion.report import document as doc
+from qwen_lesion.report import style, words
+from qwen_lesion.report.result import TASKS, Result
+from qwen_lesion.report.words import Estimate
 
 Look = dict[str, Any]
 

@@ -1,10 +1,10 @@
 """Plots that set several runs side by side."""
 
-from report import comparison, style
-from report import document as doc
-from report.comparison import Runs
-from report.plots import marks
-from report.result import Result
+from qwen_lesion.report import comparison, style
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.comparison import Runs
+from qwen_lesion.report.plots import marks
+from qwen_lesion.report.result import Result
 
 PANELS = {  # each figure, and the value at which it shows nothing
     "Healthy AUROC": 0.5,

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import StatisticsError, correlation
 
-from report import Json, words
-from report import document as doc
-from report.result import RANDOM, Analysis, Result
-from report.words import CONDITIONS, number
+from qwen_lesion.report import Json, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import RANDOM, Analysis, Result
+from qwen_lesion.report.words import CONDITIONS, number
 
 ANSWERING = ("healthy", "targeted", *RANDOM)  # the conditions whose answers differ
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from report import Json, words
-from report import document as doc
-from report.result import GATES, Result
-from report.words import Estimate, number
+from qwen_lesion.report import Json, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import GATES, Result
+from qwen_lesion.report.words import Estimate, number
 
 QUESTIONS = {
     "pilot": "difficulty",

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from report import Json, evidence, words
-from report import document as doc
-from report.result import Analysis, Result
+from qwen_lesion.report import Json, evidence, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import Analysis, Result
 
 CLAIMS = {
     "H1": "Confidence does not track the lost skill.",

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from report import Json, words
-from report import document as doc
-from report.result import RANDOM, Result
-from report.words import number
+from qwen_lesion.report import Json, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import RANDOM, Result
+from qwen_lesion.report.words import number
 
 LISTED = 16  # components of one lesion; results.json has them all
 

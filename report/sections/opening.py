@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from report import Json, evidence, words
-from report import document as doc
-from report.result import MATCHED, Analysis, Result
+from qwen_lesion.report import Json, evidence, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import MATCHED, Analysis, Result
 
 FAILURES = {
     "pilot": "the healthy model was too weak or too strong at every kind of arithmetic problem",

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from report import Json, words
-from report import document as doc
-from report.result import Result
+from qwen_lesion.report import Json, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import Result
 
 ALWAYS = [
     "Confidence is a letter that the model gives to one fixed question. The study measures this "

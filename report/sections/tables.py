@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from report import Json, words
-from report import document as doc
-from report.result import MATCHED, Analysis, Result
-from report.words import CONDITIONS, NOT_EVALUATED, Estimate, number
+from qwen_lesion.report import Json, words
+from qwen_lesion.report import document as doc
+from qwen_lesion.report.result import MATCHED, Analysis, Result
+from qwen_lesion.report.words import CONDITIONS, NOT_EVALUATED, Estimate, number
 
 COLUMNS = {
     "accuracy": "Accuracy",

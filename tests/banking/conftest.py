@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from companions.banking import __main__ as program
-from companions.banking.folder import Folder
+from qwen_lesion.companions.banking import __main__ as program
+from qwen_lesion.companions.banking.folder import Folder
 from tests import studies, tiny
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")

@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-import readout
-from companions.banking import candidates, lora, prompts, sampling, training
-from companions.banking.folder import EVAL, POOL, TRAIN, Folder
-from companions.banking.network import Network
-from prereg import console
+from qwen_lesion import readout
+from qwen_lesion.companions.banking import candidates, lora, prompts, sampling, training
+from qwen_lesion.companions.banking.folder import EVAL, POOL, TRAIN, Folder
+from qwen_lesion.companions.banking.network import Network
+from qwen_lesion.runner import console
 from tests.banking.conftest import banking, hybrid, needs_sandbox
 from tests.studies import refused, snapshot
 

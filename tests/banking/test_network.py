@@ -11,14 +11,14 @@ import safetensors.torch
 import torch
 import transformers
 
-from companions.banking import lora, sampling, training
-from companions.banking.checkpoint import Config
-from companions.banking.network import Cache, Network
-from companions.banking.sampling import Row
-from qwen3 import ModelError
+from qwen_lesion.companions.banking import lora, sampling, training
+from qwen_lesion.companions.banking.checkpoint import Config
+from qwen_lesion.companions.banking.network import Cache, Network
+from qwen_lesion.companions.banking.sampling import Row
+from qwen_lesion.qwen3 import ModelError
+from qwen_lesion.tools import reference
 from tests import tiny
 from tests.banking.conftest import hybrid
-from tools import reference
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 IDS = torch.randint(261, (3, 150), generator=torch.Generator().manual_seed(0))  # over two chunks

@@ -2,9 +2,9 @@
 
 import pytest
 
-from companions.banking import candidates, sandbox
-from companions.banking.evidence import Evidence
-from companions.banking.folder import POOL, TRAIN
+from qwen_lesion.companions.banking import candidates, sandbox
+from qwen_lesion.companions.banking.evidence import Evidence
+from qwen_lesion.companions.banking.folder import POOL, TRAIN
 from tests.banking.conftest import banking, needs_sandbox
 from tests.studies import snapshot
 

@@ -5,10 +5,10 @@ import math
 
 import pytest
 
-import readout
-from companions.banking import prompts, sampling, tasks
-from companions.banking.roles import Roles
-from companions.banking.settings import Settings
+from qwen_lesion import readout
+from qwen_lesion.companions.banking import prompts, sampling, tasks
+from qwen_lesion.companions.banking.roles import Roles
+from qwen_lesion.companions.banking.settings import Settings
 from tests import tiny
 
 [TASK], _ = tasks.schedule([0, 1], [], ())

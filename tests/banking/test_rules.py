@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from companions.banking import arms, candidates, comparisons, tasks
+from qwen_lesion.companions.banking import arms, candidates, comparisons, tasks
 
 GOOD = "def transform(xs):\n    return xs\n"
 

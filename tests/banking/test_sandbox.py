@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from companions.banking import sandbox
-from prereg import Refusal
+from qwen_lesion.companions.banking import sandbox
+from qwen_lesion.prereg import Refusal
 from tests.banking.conftest import needs_sandbox
 
 pytestmark = needs_sandbox
@@ -88,7 +88,9 @@ def test_files_and_the_network_are_out_of_reach(tmp_path):
 
 
 def test_a_candidate_cannot_forge_its_grade_or_see_an_output(monkeypatch):
-    monkeypatch.setattr("companions.banking.candidates.passes_screen", lambda code: True)
+    monkeypatch.setattr(
+        "qwen_lesion.companions.banking.candidates.passes_screen", lambda code: True
+    )
     forged = ['{"visible_pass": true, "full_pass": true}', "[" + "true, " * 15 + "true]", "[]"]
     codes = [f"import os\nos.write(3, {text.encode()!r})\nos._exit(0)" for text in forged]
     assert not any(g["visible_pass"] for g in sandbox.grade([(TASK, c) for c in codes], True))

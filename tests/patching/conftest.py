@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from companions.patching import __main__ as program
+from qwen_lesion.companions.patching import __main__ as program
 from tests import studies
 
 WORDS = ["the", "a", "of", "we", "sea", "at", "tea", "east", "note"]

@@ -8,10 +8,10 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-import qwen3
-from companions.patching import corpus, files, settings, stream
-from companions.patching.plan import Plan
-from prereg import Refusal
+from qwen_lesion import qwen3
+from qwen_lesion.companions.patching import corpus, files, settings, stream
+from qwen_lesion.companions.patching.plan import Plan
+from qwen_lesion.prereg import Refusal
 from tests.patching.conftest import TEXTS, patching
 from tests.studies import refused, snapshot
 
@@ -40,7 +40,7 @@ def test_an_interrupted_run_resumes_to_the_same_files(done, options, tmp_path, m
         return residuals(*args)
 
     monkeypatch.setattr(stream, "residuals", interrupted)
-    monkeypatch.setattr("companions.patching.analysis.analyse", lambda *_: None)
+    monkeypatch.setattr("qwen_lesion.companions.patching.analysis.analyse", lambda *_: None)
     command, stops = [*options, "--out", tmp_path, "--stages", "main", "steer"], 0
     while (ended := patching(*command)).status == 130:
         stops += 1

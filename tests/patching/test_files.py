@@ -9,10 +9,10 @@ import torch
 from numpy.testing import assert_allclose
 from tokenizers import Tokenizer
 
-from companions.patching import reference, summary
-from companions.patching.summary import Samples
+from qwen_lesion.companions.patching import reference, summary
+from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.tools import reference as usual
 from tests.patching.conftest import TEXTS
-from tools import reference as usual
 
 S, D = 4, 48
 CLOSE = {"rtol": 2e-3, "atol": 2e-3}

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-import qwen3
-from companions.patching import bench, files, means, reference, stream
-from companions.patching.plan import Counted
+from qwen_lesion import qwen3
+from qwen_lesion.companions.patching import bench, files, means, reference, stream
+from qwen_lesion.companions.patching.plan import Counted
+from qwen_lesion.tools import reference as usual
 from tests import studies, tiny
-from tools import reference as usual
 
 
 @pytest.mark.parametrize("llama", [False, True])

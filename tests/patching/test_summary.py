@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from companions.patching import plots, summary
-from companions.patching.summary import Samples
-from report import style
+from qwen_lesion.companions.patching import plots, summary
+from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.report import style
 
 NAN = np.nan
 

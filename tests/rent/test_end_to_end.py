@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from qwen_lesion.tools.rent.source import FROZEN
 from tests.rent.conftest import ROOT
 from tests.rent.world import until
-from tools.rent.source import FROZEN
 
 pytestmark = pytest.mark.slow
 

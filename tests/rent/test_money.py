@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
+from qwen_lesion.tools.rent.settings import GRACE, HOUR
 from tests.rent.mock import go_time, rfc3339
 from tests.rent.world import until
-from tools.rent.settings import GRACE, HOUR
 
 BOTH_BATCHES = "first batch\nbatch in hand\n"
 

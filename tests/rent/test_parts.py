@@ -7,12 +7,22 @@ import pytest
 
 pytest.importorskip("httpx2", reason="needs the `rent` extra")
 
-from prereg import Refusal
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.tools.rent import (
+    checksums,
+    encode,
+    lease,
+    notebook,
+    outputs,
+    pods,
+    source,
+    ssh,
+    write,
+)
+from qwen_lesion.tools.rent.ledger import Attempt, Ledger
+from qwen_lesion.tools.rent.provider import Failure, Provider, timestamp
+from qwen_lesion.tools.rent.settings import HOUR, Limits, Machine
 from tests.rent.mock import KEY, PRIVATE, Mock
-from tools.rent import checksums, encode, lease, notebook, outputs, pods, source, ssh, write
-from tools.rent.ledger import Attempt, Ledger
-from tools.rent.provider import Failure, Provider, timestamp
-from tools.rent.settings import HOUR, Limits, Machine
 
 NAME = "qwen-lesion-00000000000000aa"
 

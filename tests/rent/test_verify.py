@@ -2,7 +2,7 @@
 
 import pytest
 
-from tools.rent.settings import HOUR
+from qwen_lesion.tools.rent.settings import HOUR
 
 
 @pytest.fixture

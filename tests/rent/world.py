@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from qwen_lesion.tools.rent.ledger import Ledger
 from tests.rent import machine
 from tests.rent.mock import KEY, POD_KEY, PRIVATE, Mock
-from tools.rent.ledger import Ledger
 
 COMMITMENT = "c0" * 32
 

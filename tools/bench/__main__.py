@@ -10,13 +10,14 @@ from collections.abc import Sequence
 
 import torch
 
-import fixtures
-import qwen3
-import readout
-from prereg import Json, console, engine, machine, protocol
-from prereg.protocol import Protocol
-from readout import Reader
-from tools.bench import estimate, plan, shapes, workloads
+from qwen_lesion import fixtures, qwen3, readout
+from qwen_lesion.prereg import Json
+from qwen_lesion.prereg.design import protocol
+from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.prereg.measure import engine
+from qwen_lesion.readout import Reader
+from qwen_lesion.runner import console, machine
+from qwen_lesion.tools.bench import estimate, plan, shapes, workloads
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_REPLY = 4  # tokens. Random weights never stop, so they get a right answer's usual length.
@@ -48,7 +49,7 @@ def reply_limit(args: argparse.Namespace, study: Protocol) -> int:
 
 
 def benchmark(args: argparse.Namespace) -> Json:
-    from tools.bench import compare  # only this mode needs transformers
+    from qwen_lesion.tools.bench import compare
 
     reader = open_reader(args, None)
     model, gpu = reader.model, reader.model.device.type == "cuda"

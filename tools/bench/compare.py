@@ -8,12 +8,12 @@ import numpy as np
 import torch
 import transformers
 
-import qwen3
-from prereg import Json
-from readout import Reader
-from tools import reference
-from tools.bench import workloads
-from tools.bench.workloads import Workload
+from qwen_lesion import qwen3
+from qwen_lesion.prereg import Json
+from qwen_lesion.readout import Reader
+from qwen_lesion.tools import reference
+from qwen_lesion.tools.bench import workloads
+from qwen_lesion.tools.bench.workloads import Workload
 
 BASELINE_BATCH = 16
 

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-import fixtures
-import readout
-from prereg import Json
-from prereg.protocol import Protocol
-from readout import Reader
-from tools.bench import plan, workloads
+from qwen_lesion import fixtures, readout
+from qwen_lesion.prereg import Json
+from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.readout import Reader
+from qwen_lesion.tools.bench import plan, workloads
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from prereg.protocol import Protocol
+from qwen_lesion.prereg.design.protocol import Protocol
 
 # What only the data can decide. The study is taken to run to its end, with a second family.
 CONFIRMATIONS = 4  # a split, before one passes

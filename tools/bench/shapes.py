@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-import fixtures
-import qwen3
-from prereg import prompts, protocol
-from readout import Chat
+from qwen_lesion import fixtures, qwen3
+from qwen_lesion.prereg.design import prompts, protocol
+from qwen_lesion.readout import Chat
 
 EIGHT_B = qwen3.Config(36, 4096, 32, 8, 128, 12288, 151936, 1e-6, 1e6, tied=False, qk_norm=True)
 SHAPES = {

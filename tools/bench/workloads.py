@@ -11,14 +11,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-import fixtures
-import lesion
-import qwen3
-import readout
-from fixtures import Item
-from prereg import prompts
-from prereg.protocol import Protocol
-from readout import Frame, Reader, Reply
+from qwen_lesion import fixtures, lesion, qwen3, readout
+from qwen_lesion.fixtures import Item
+from qwen_lesion.prereg.design import prompts
+from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.readout import Frame, Reader, Reply
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from prereg import Json, Refusal
+from qwen_lesion.prereg import Json, Refusal
 
 ROOT = Path(__file__).resolve().parents[2]
 FORMAT = 1  # of every file that these modules store

@@ -14,14 +14,14 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from prereg import Refusal
-from tools.rent import DONE, REFUSED, STRANDED, say, state_folder
-from tools.rent.ledger import Ledger
-from tools.rent.settings import Limits, Machine
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.tools.rent import DONE, REFUSED, STRANDED, say, state_folder
+from qwen_lesion.tools.rent.ledger import Ledger
+from qwen_lesion.tools.rent.settings import Limits, Machine
 
 try:
-    from tools.rent import control, plan, pods, study, verifier
-    from tools.rent.provider import Provider
+    from qwen_lesion.tools.rent import control, plan, pods, study, verifier
+    from qwen_lesion.tools.rent.provider import Provider
 except ModuleNotFoundError as missing:
     say(f"error: {missing.name} is missing: pip install '.[rent]'", error=True)
     sys.exit(REFUSED)

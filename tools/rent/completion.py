@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from prereg import Refusal
-from tools.rent import (
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.tools.rent import (
     DONE,
     GATE_STOP,
     ROOT,
@@ -19,8 +19,8 @@ from tools.rent import (
     source,
     write,
 )
-from tools.rent.plan import Plan
-from tools.rent.provider import Provider
+from qwen_lesion.tools.rent.plan import Plan
+from qwen_lesion.tools.rent.provider import Provider
 
 
 class Crash(Ended):

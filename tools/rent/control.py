@@ -3,10 +3,10 @@
 import time
 from contextlib import suppress
 
-from tools.rent import iso, notebook, pods, say
-from tools.rent.ledger import Ledger
-from tools.rent.provider import Failure, Provider
-from tools.rent.settings import GRACE
+from qwen_lesion.tools.rent import iso, notebook, pods, say
+from qwen_lesion.tools.rent.ledger import Ledger
+from qwen_lesion.tools.rent.provider import Failure, Provider
+from qwen_lesion.tools.rent.settings import GRACE
 
 
 def status(ledger: Ledger, provider: Provider | None) -> None:

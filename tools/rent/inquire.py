@@ -6,8 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from prereg import Json, Refusal, audit, bundle, console, machine, options, protocol, seal
-from prereg.folder import PHASES
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.prereg.design import protocol
+from qwen_lesion.prereg.seal import audit, bundle
+from qwen_lesion.prereg.seal import shot as seal
+from qwen_lesion.runner import console, machine, options
+from qwen_lesion.runner.folder import PHASES
 
 
 def toml(value: Any) -> str:

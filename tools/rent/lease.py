@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from prereg import Json, Refusal
-from tools.rent import Ended, iso, pods, say, ssh, watchdog, write
-from tools.rent.ledger import Attempt, Ledger
-from tools.rent.provider import Failure, Offer, Pod, Provider
-from tools.rent.settings import GRACE, HOUR, SHORTEST_LEASE, Limits, Machine
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.tools.rent import Ended, iso, pods, say, ssh, watchdog, write
+from qwen_lesion.tools.rent.ledger import Attempt, Ledger
+from qwen_lesion.tools.rent.provider import Failure, Offer, Pod, Provider
+from qwen_lesion.tools.rent.settings import GRACE, HOUR, SHORTEST_LEASE, Limits, Machine
 
 BOOT = 900  # seconds for pulling the image and starting sshd
 SETUP = 1800  # and for the packages and the preflight

@@ -14,9 +14,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from prereg import Json, Refusal
-from tools.rent import FORMAT, digest, iso
-from tools.rent.settings import GRACE, HOUR, Limits, Machine
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.tools.rent import FORMAT, digest, iso
+from qwen_lesion.tools.rent.settings import GRACE, HOUR, Limits, Machine
 
 NAME = re.compile("qwen-lesion-[0-9a-f]{16}")
 TORN = b" (torn)\n"  # closes a line that a power cut or a full disk left unfinished

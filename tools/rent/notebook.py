@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from prereg import Json, Refusal
-from tools.rent import printable, write
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.tools.rent import printable, write
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from prereg import Refusal
-from tools.rent import Ended, checksums, encode, load, say, sha256, ssh, write
-from tools.rent.settings import GRACE
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.tools.rent import Ended, checksums, encode, load, say, sha256, ssh, write
+from qwen_lesion.tools.rent.settings import GRACE
 
 HOME_ONLY = ("report", "DONE", "completion.json", "ledger.json")
 REWRITTEN = ("state.json", "events.jsonl")  # by the report at home; they carry their own checksums

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from prereg import Json, Refusal
-from tools.rent import encode, iso, lease, load, notebook, outputs, say, source, write
-from tools.rent.ledger import Ledger
-from tools.rent.notebook import Notebook
-from tools.rent.provider import Provider
-from tools.rent.settings import HOUR, Limits, Machine
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.tools.rent import encode, iso, lease, load, notebook, outputs, say, source, write
+from qwen_lesion.tools.rent.ledger import Ledger
+from qwen_lesion.tools.rent.notebook import Notebook
+from qwen_lesion.tools.rent.provider import Provider
+from qwen_lesion.tools.rent.settings import HOUR, Limits, Machine
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from tools.rent import ROOT, outputs, say, ssh
-from tools.rent.ledger import Attempt, Ledger
-from tools.rent.provider import Failure, Pod, Provider
-from tools.rent.settings import HOUR
+from qwen_lesion.tools.rent import ROOT, outputs, say, ssh
+from qwen_lesion.tools.rent.ledger import Attempt, Ledger
+from qwen_lesion.tools.rent.provider import Failure, Pod, Provider
+from qwen_lesion.tools.rent.settings import HOUR
 
 POLL = 10
 CREATE_WINDOW = 300  # how long a create without an answer may take to show up in the listing

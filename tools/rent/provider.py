@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from prereg import Json, Refusal
-from tools.rent import Ended, iso
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.tools.rent import Ended, iso
 
 URL = "https://api.runpod.io/v2"
 TIMEOUT = 30

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from prereg import Refusal
+from qwen_lesion.prereg import Refusal
 
 HOUR = 3600
 GRACE = 300  # seconds at the end of a lease, for finishing the batch in hand and syncing it

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from prereg import Json, Refusal
-from tools.rent import DONE, ROOT, checksums, digest, say, state_folder
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.tools.rent import DONE, ROOT, checksums, digest, say, state_folder
 
 FROZEN = ("prereg", "data", "protocols", "report", "planted", "tools")  # and the top's *.py
 

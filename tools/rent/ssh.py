@@ -14,8 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from prereg import Json
-from tools.rent import Ended, state_folder
+from qwen_lesion.prereg import Json
+from qwen_lesion.tools.rent import Ended, state_folder
 
 REMOTE = "qwen-lesion"  # on the pod, in the home folder: all that we put there
 PAUSE = 15

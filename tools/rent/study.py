@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from prereg import Json, Refusal
-from tools.rent import (
+from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.tools.rent import (
     DONE,
     GATE_STOP,
     ROOT,
@@ -20,9 +20,9 @@ from tools.rent import (
     source,
     ssh,
 )
-from tools.rent.plan import Plan
-from tools.rent.provider import Provider
-from tools.rent.settings import Limits, Machine
+from qwen_lesion.tools.rent.plan import Plan
+from qwen_lesion.tools.rent.provider import Provider
+from qwen_lesion.tools.rent.settings import Limits, Machine
 
 SYNC, REFRESH = 60, 900  # seconds between two syncs, and between two notebook pages
 

@@ -8,11 +8,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from prereg import Refusal
-from tools.rent import ROOT, Ended, encode, lease, notebook, pods, say, source, ssh, write
-from tools.rent.ledger import Ledger
-from tools.rent.provider import Provider
-from tools.rent.settings import GRACE, HOUR, Limits, Machine
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.tools.rent import (
+    ROOT,
+    Ended,
+    encode,
+    lease,
+    notebook,
+    pods,
+    say,
+    source,
+    ssh,
+    write,
+)
+from qwen_lesion.tools.rent.ledger import Ledger
+from qwen_lesion.tools.rent.provider import Provider
+from qwen_lesion.tools.rent.settings import GRACE, HOUR, Limits, Machine
 
 
 def at_home(check: Callable[[], None], *arguments: str | Path) -> int:

@@ -11,9 +11,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tools.rent import ROOT, Ended, iso, pods, say, ssh
-from tools.rent.ledger import Attempt, Ledger
-from tools.rent.provider import Provider
+from qwen_lesion.tools.rent import ROOT, Ended, iso, pods, say, ssh
+from qwen_lesion.tools.rent.ledger import Attempt, Ledger
+from qwen_lesion.tools.rent.provider import Provider
 
 
 def start(ledger: Ledger, provider: Provider, attempt: Attempt) -> "subprocess.Popen[bytes]":

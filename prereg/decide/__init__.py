@@ -1,0 +1,1 @@
+"""Dev rows -> gates, lesions, controls and the probe."""

@@ -1,0 +1,1 @@
+"""The bundle, its check, the one shot and the reveal."""

@@ -1,0 +1,1 @@
+"""What only runs the study: folders, options, devices and the terminal. It decides nothing."""

@@ -1,0 +1,91 @@
+"""What both programs show: progress bars, one-line refusals, and a clean stop on a signal."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from huggingface_hub.utils.tqdm import tqdm
+
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.qwen3 import ModelError
+
+T = TypeVar("T")
+
+DONE, REFUSED, GATE_STOP = 0, 2, 3
+EXPECTED = (Refusal, ModelError, OSError, torch.OutOfMemoryError)  # a line each, not a traceback
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message} (see --help)")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("needs a whole number from 1 up")
+    return int(text)
+
+
+class Stop(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM. Its argument is the signal's number."""
+
+
+@contextmanager
+def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    signals = (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(number, lambda number, _: handler(number)) for number in signals]
+    try:
+        yield
+    finally:
+        for number, old in zip(signals, before, strict=True):
+            signal.signal(number, old)
+
+
+def whole_steps(steps: Iterable[T]) -> Iterator[T]:
+    """Iterate, but let a signal that comes during a step wait until the caller has its result."""
+    iterator, received = iter(steps), list[int]()
+    while not received:
+        with on_signals(received.append):
+            step = next(iterator, None)
+        if step is None:
+            break
+        yield step
+    if received:
+        raise Stop(received[0])
+
+
+def progress(label: str, steps: Iterable[Any] | None = None, total: int | None = None) -> Any:
+    """A bar with the time remaining. In a log it is redrawn only twice a minute."""
+    live = {"delay": 1} if sys.stderr.isatty() else {"delay": 30, "mininterval": 30, "position": 0}
+    return tqdm(steps, desc=label, total=total, leave=False, smoothing=0, **live)
+
+
+def say(text: str) -> None:
+    """Print a line that may hold anyone's text, which must not steer the terminal."""
+    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in text), flush=True)
+
+
+def guarded(main: Callable[[], int]) -> int:
+    """The exit status of `main`. Whatever ends it, its files are whole."""
+
+    def stop(number: int) -> None:
+        raise Stop(number)
+
+    try:
+        with on_signals(stop):
+            return main()
+    except Stop as signalled:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        return 128 + int(signalled.args[0])
+    except EXPECTED as error:
+        advice = ""
+        if isinstance(error, OSError):
+            advice = "; put that right, and the same command goes on from here"
+        if isinstance(error, torch.OutOfMemoryError):
+            error, advice = Refusal("the GPU is out of memory"), ": free some, or use a larger one"
+        print(f"error: {' '.join(str(error).split())}{advice}", file=sys.stderr)
+        return REFUSED
