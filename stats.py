@@ -3,18 +3,64 @@
 A bootstrap is a matrix of weights, [items, 1 + draws]. Column 0 is all ones, and each other column
 counts how often one draw took each item, so one expression gives a statistic and all its draws.
 An undefined statistic is NaN, until `interval` or `number` turns it into None.
+Input that has no right answer, such as labels coded −1 and 1, raises a ValueError.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
+
+
+class Interval(TypedDict):
+    estimate: float
+    low: float | None  # both bounds are None if too many draws are undefined
+    high: float | None
+    dropped: int  # the undefined draws
+
+
+def _numbers(values: ArrayLike, name: str, dimensions: int | None = None) -> Array:
+    array = np.asarray(values)
+    if array.dtype.kind == "O" and all(isinstance(value, Real | np.bool_) for value in array.flat):
+        array = array.astype(float)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be real numbers, with no text and no None")
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} have masked entries: leave those out first")
+    if dimensions is not None and array.ndim != dimensions:
+        raise ValueError(f"{name} must be {dimensions}-dimensional, not of shape {array.shape}")
+    return array
+
+
+def _labels(labels: ArrayLike, shape: tuple[int, ...]) -> Array:
+    array = _numbers(labels, "labels")
+    if array.shape != shape:
+        raise ValueError(f"labels must have the shape {shape}, one for each, not {array.shape}")
+    if (others := array[(array != 0) & (array != 1)]).size:
+        raise ValueError(f"labels must be True and False, or 1 and 0, but one is {others[0]}")
+    return array.astype(bool)
+
+
+def _groups(names: ArrayLike, name: str, size: int) -> Array:
+    """The names as numbers from 0, in sorted order."""
+    array = np.asarray(names)
+    if array.shape != (size,):
+        raise ValueError(f"{name} must have the shape {(size,)}, one an item, not {array.shape}")
+    if (array != array).any() or (array.dtype.kind == "O" and None in array):  # NaN or None
+        raise ValueError(f"{name} must have no missing entry")
+    return np.unique(array, return_inverse=True)[1]
+
+
+def _require_count(value: int, name: str, least: int) -> None:
+    if not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
 def exact(values: ArrayLike) -> Array:
@@ -24,7 +70,8 @@ def exact(values: ArrayLike) -> Array:
 
 def number(value: ArrayLike) -> float | None:
     """One statistic as a JSON value."""
-    return float(exact(value)) if np.isfinite(value) else None
+    single = _numbers(value, "statistics", 0)
+    return float(exact(single)) if np.isfinite(single) else None
 
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Array:
@@ -36,8 +83,10 @@ def resample(
     strata: ArrayLike, draws: int, rng: np.random.RandomState, clusters: ArrayLike | None = None
 ) -> Array:
     """Bootstrap weights: each stratum redraws its own items, or its own clusters of items."""
-    strata = np.asarray(strata)
-    clusters = np.arange(len(strata)) if clusters is None else np.asarray(clusters)
+    _require_count(draws, "draws", 0)
+    strata = _groups(strata, "strata", np.size(strata))
+    clusters = np.arange(len(strata)) if clusters is None else clusters
+    clusters = _groups(clusters, "clusters", len(strata))
     weights = np.ones((len(strata), 1 + draws), np.int32)
     for stratum in np.unique(strata):
         names, unit = np.unique(clusters[strata == stratum], return_inverse=True)
@@ -49,49 +98,70 @@ def resample(
     return weights
 
 
-def interval(values: Array, level: float, max_undefined: float) -> dict[str, Any] | None:
+def interval(values: ArrayLike, level: float, max_undefined: float) -> Interval | None:
     """The estimate, values[0], with the percentile interval of the draws that follow it (S36).
 
     None if there is no estimate. The bounds are None if too many draws are undefined.
     """
-    if np.isnan(values[0]):
+    values = _numbers(values, "values", 1).astype(float)
+    if not len(values):
+        raise ValueError("values must hold an estimate, and then its draws")
+    if not (0 < level < 1 and 0 <= max_undefined <= 1):
+        raise ValueError(f"level {level} and max_undefined {max_undefined} must be shares, as 0.95")
+    if (estimate := number(values[0])) is None:
         return None
-    draws = values[1:][~np.isnan(values[1:])]
+    draws = values[1:][np.isfinite(values[1:])]
     dropped = len(values) - 1 - len(draws)
     low = high = None
     if len(draws) and dropped / (len(values) - 1) <= max_undefined:
         low, high = exact(np.quantile(draws, [(1 - level) / 2, (1 + level) / 2])).tolist()
-    return {"estimate": number(values[0]), "low": low, "high": high, "dropped": dropped}
+    return {"estimate": estimate, "low": low, "high": high, "dropped": dropped}
 
 
-def weighted_auroc(scores: ArrayLike, labels: ArrayLike, weights: Array) -> Array:
-    """The AUROC under each column of weights. Ties count a half."""
-    scores, labels = np.asarray(scores, float), np.asarray(labels, bool)
-    if scores.shape != labels.shape or np.isnan(scores).any():
-        raise ValueError("an AUROC needs one score for each label, and no NaN")
-    negatives = np.flatnonzero(~labels)
-    negatives = negatives[np.argsort(scores[negatives])]
-    below = np.searchsorted(scores[negatives], scores[labels], "left")
-    not_above = np.searchsorted(scores[negatives], scores[labels], "right")
-    result = []
-    for start in range(0, weights.shape[1], 500):  # blocks that stay in the processor's cache
-        block = weights[:, start : start + 500]
-        lowest = np.zeros((1 + len(negatives), block.shape[1]), block.dtype)
-        np.cumsum(block[negatives], axis=0, out=lowest[1:])  # [k]: the k lowest negatives' weight
-        positives, beaten = block[labels], lowest[below] + lowest[not_above]
-        wins = np.einsum("id,id->d", positives, beaten, dtype=float) / 2
-        result.append(ratio(wins, positives.sum(0) * lowest[-1]))
-    return np.concatenate(result)
+def weighted_auroc(
+    scores: ArrayLike, labels: ArrayLike, weights: ArrayLike, strata: ArrayLike | None = None
+) -> Array:
+    """The AUROC under each column of weights. Ties count a half.
+
+    With strata, it is over those pairs of a true and a false label that share a stratum.
+    """
+    scores, weights = _numbers(scores, "scores", 1), _numbers(weights, "weights", 2)
+    labels = _labels(labels, scores.shape)
+    if np.isnan(scores).any():
+        raise ValueError("scores must have no NaN")
+    heaviest = float(weights.max(initial=0))
+    if len(weights) != len(scores) or weights.min(initial=0) < 0 or not math.isfinite(heaviest):
+        raise ValueError("weights must have one row for each score, and be finite and not negative")
+    if weights.dtype != np.int32 or heaviest * len(weights) >= 2**30:  # where sums could overflow
+        weights = weights.astype(float)
+    stratum = np.zeros(len(scores)) if strata is None else _groups(strata, "strata", len(scores))
+    wins, pairs = np.zeros((2, weights.shape[1]))
+    for shared in np.intersect1d(stratum[labels], stratum[~labels]):
+        positives = np.flatnonzero(labels & (stratum == shared))
+        negatives = np.flatnonzero(~labels & (stratum == shared))
+        negatives = negatives[np.argsort(scores[negatives])]
+        below = np.searchsorted(scores[negatives], scores[positives], "left")
+        not_above = np.searchsorted(scores[negatives], scores[positives], "right")
+        lowest = np.zeros((1 + len(negatives), weights.shape[1]), weights.dtype)
+        np.cumsum(weights[negatives], axis=0, out=lowest[1:])  # [k]: the k lowest negatives' weight
+        own, twice_beaten = weights[positives], lowest[below] + lowest[not_above]
+        wins += np.einsum("id,id->d", own, twice_beaten, dtype=float) / 2
+        pairs += own.sum(0) * lowest[-1]
+    return np.asarray(wins / np.where(pairs > 0, pairs, np.nan))
 
 
-def auroc(scores: ArrayLike, labels: ArrayLike) -> float:
-    """The chance that a true label outscores a false one; NaN with one class."""
-    return float(weighted_auroc(scores, labels, np.ones((np.size(labels), 1)))[0])
+def auroc(scores: ArrayLike, labels: ArrayLike, strata: ArrayLike | None = None) -> float:
+    """The chance that a true label outscores a false one (of its stratum); NaN with one class."""
+    return float(weighted_auroc(scores, labels, np.ones((np.size(labels), 1)), strata)[0])
 
 
 def brier(probabilities: ArrayLike, labels: ArrayLike) -> float:
     """The mean squared error of the probabilities."""
-    return float(np.mean((np.asarray(probabilities, float) - np.asarray(labels, bool)) ** 2))
+    stated = _numbers(probabilities, "probabilities").astype(float)
+    labels = _labels(labels, stated.shape)
+    if not stated.size or not (abs(stated - 0.5) <= 0.5 + 1e-6).all():  # float32 may just pass 1
+        raise ValueError("probabilities must be one or more numbers from 0 to 1")
+    return float(np.mean((stated - labels) ** 2))
 
 
 @dataclass(frozen=True)
@@ -106,9 +176,12 @@ def meta_d(nr_s1: ArrayLike, nr_s2: ArrayLike, pad: float = 0.0) -> MetaD:
 
     Each stimulus's counts run from "S1, most confident" to "S2, most confident".
     """
-    counts = np.array([nr_s1, nr_s2], float) + pad
-    if counts.shape[1] < 4 or counts.shape[1] % 2 or (counts < 0).any():
+    first, second = _numbers(nr_s1, "counts", 1), _numbers(nr_s2, "counts", 1)
+    if len(first) != len(second) or len(first) < 4 or len(first) % 2:
         raise ValueError("meta-d′ needs counts for two responses at two or more ratings each")
+    if not all(0 <= count < math.inf for count in (*first, *second, pad)):
+        raise ValueError("counts and their padding must be finite and not negative")
+    counts = np.array([first, second], float) + pad
     counts = counts.reshape(2, 2, -1)  # [stimulus, response, rating]
     counts[:, 0] = counts[:, 0, ::-1]  # confidence now rises along the last axis
     totals = counts.sum(2, keepdims=True)
@@ -160,11 +233,15 @@ def fit_probe(
     states: Array, labels: ArrayLike, groups: ArrayLike, cs: Sequence[float], folds: int, seed: int
 ) -> Probe:
     """L2 logistic regression, its C chosen by validation that keeps each group whole (S30)."""
-    labels = np.asarray(labels, bool)
+    states = _numbers(states, "states", 2)
+    labels, group = _labels(labels, (len(states),)), _groups(groups, "groups", len(states))
+    _require_count(folds, "folds", 2)
+    _require_count(seed, "the seed", 0)
     if not np.isfinite(states).all():
         raise ValueError("the probe's states are not all finite")
-    names, group = np.unique(np.asarray(groups), return_inverse=True)
-    fold = np.random.RandomState(seed).permutation(len(names))[group] % folds
+    if not len(cs) or not all(0 < c < math.inf for c in cs):
+        raise ValueError("the probe needs one or more values of C, each finite and above 0")
+    fold = np.random.RandomState(seed).permutation(len(set(group)))[group] % folds
     scores = []
     for held in (fold == k for k in range(folds)):
         if len(set(labels[held])) == len(set(labels[~held])) == 2:
@@ -181,7 +258,7 @@ def fit_probe(
 def _logistic_fits(states: Array, labels: Array, cs: Sequence[float]) -> list[tuple[Array, float]]:
     """For each C, the weight and bias of a fit to the standardised states, in their own units."""
     centre, scale = states.mean(0, dtype=float), states.std(0, dtype=float)
-    scale[np.ptp(states, axis=0) == 0] = np.inf  # a constant feature gets no weight
+    scale[(states == states[0]).all(0)] = np.inf  # a constant feature gets no weight
     design = np.column_stack([(states - centre) / scale, np.ones(len(states))])
     design[~labels] *= -1  # a positive margin is now a right answer
     balance = len(labels) / (2 * np.bincount(labels)[labels.astype(int)])

@@ -1,0 +1,188 @@
+"""Rows to figures, and figures to verdicts. The rest of the study enters the statistics here.
+
+rows -> table.py                              every condition and task
+     -> figures.py -> hypotheses.py           H1–H5 and S37
+     -> ladder.py  -> rungs.py -> answer.py   the answer
+     -> checks.py                             what decides nothing
+"""
+
+from functools import partial
+
+from qwen_lesion.prereg.conclude import answer, bootstrap, figures, hypotheses, ladder, rungs
+from qwen_lesion.prereg.conclude.answer import headline as headline
+from qwen_lesion.prereg.conclude.bootstrap import Draws
+from qwen_lesion.prereg.conclude.checks import checks, widened
+from qwen_lesion.prereg.conclude.intervals import bounded, fill, low, pending, show
+from qwen_lesion.prereg.conclude.records import (
+    Analysis,
+    Answer,
+    Checks,
+    Figures,
+    Metrics,
+    Outcome,
+    SecondFamily,
+    Signal,
+    Table,
+    Verdicts,
+)
+from qwen_lesion.prereg.conclude.table import table
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.prereg.measure.rows import Evidence, Sample
+
+
+def analyse(
+    lesions: Evidence, second: Evidence | None, protocol: Protocol, failed_gate: str | None
+) -> Analysis:
+    """S23: the second family stands beside the lesions, never among them."""
+    found = measure(lesions, protocol)
+    other: SecondFamily | None = None
+    other_checks = None
+    if second is not None:
+        other = {**measure(second, protocol), "table": _table(second, protocol)}
+        other_checks = _checks(second, other, protocol)
+    return {
+        "table": _table(lesions, protocol),
+        "figures": found,
+        "second_family": other,
+        "checks": _checks(lesions, found, protocol),
+        "second_family_checks": other_checks,
+        **judge(found, other, protocol, failed_gate),
+    }
+
+
+def stopped(gate: str) -> Analysis:
+    """What stands in for `analyse` after a gate has stopped the study."""
+    reason = "A gate stopped the study before any held-out item was drawn."
+    nothing = Metrics(
+        specificity_index=None, awareness_margin=None, observer_margin=None, probe_auroc=None
+    )
+    return {
+        "table": None,
+        "figures": None,
+        "second_family": None,
+        "checks": None,
+        "second_family_checks": None,
+        **_withheld("untested", reason, nothing, answer.stopped(gate)),
+    }
+
+
+def verdicts(found: Analysis, protocol: Protocol, failed_gate: str | None) -> Verdicts:
+    """The verdicts again, from a stored result's figures alone."""
+    if found["figures"] is not None:
+        return judge(found["figures"], found["second_family"], protocol, failed_gate)
+    if failed_gate is None:
+        raise ValueError("it has no figures, although no gate failed")
+    stop = stopped(failed_gate)
+    return _withheld("untested", stop["positive_result"]["reason"], stop["metrics"], stop["answer"])
+
+
+def describe(sample: Sample, protocol: Protocol) -> tuple[Table, Checks]:
+    """Dev figures resample problems only (S36)."""
+    return table(sample, protocol, resample_lesions=False), checks(sample, protocol)
+
+
+def signal(sample: Sample, protocol: Protocol) -> dict[str, Signal]:
+    """S16: the AUROC of healthy confidence, in each task and in the "pool" of all."""
+    healthy = sample.conditions["healthy"]
+
+    def block(draws: Draws) -> dict[str, Signal]:
+        return {
+            task: {
+                "auroc": pending(bootstrap.auroc(healthy, problems)[0]),
+                "right": int(healthy.correct[:, problems.items].sum()),
+                "wrong": int((~healthy.correct[:, problems.items]).sum()),
+            }
+            for task, problems in (draws.tasks | {"pool": draws.pool}).items()
+        }
+
+    blocks = bootstrap.blocks(sample, protocol, resample_lesions=False)
+    return fill(block, blocks, protocol["bootstrap"])
+
+
+def measure(evidence: Evidence, protocol: Protocol) -> Figures:
+    """Everything that the verdicts rest on."""
+    sample, repair, rule = evidence.sample, evidence.repair, protocol["bootstrap"]
+    blocks = partial(bootstrap.blocks, protocol=protocol, resample_lesions=True)
+    effects = fill(partial(figures.effects, sample, protocol["target"]), blocks(sample), rule)
+    effects["specificity"] = figures.settled(effects["specificity"], protocol)
+    return {
+        "lesions": len(sample.conditions["targeted"].correct),
+        **effects,
+        "repair": fill(partial(figures.repair, repair), blocks(repair), rule),
+        "observer_valid": evidence.observer_valid,
+        "ladder": ladder.measure(evidence, blocks(sample, resample_lesions=False), protocol),
+    }
+
+
+def judge(
+    found: Figures, second: Figures | None, protocol: Protocol, failed_gate: str | None
+) -> Verdicts:
+    """S52. No hypothesis is judged after a failed gate, or if the target lost nothing."""
+    findings = rungs.climb(found["ladder"], found["observer_valid"], protocol)
+    other, valid = (second["ladder"], second["observer_valid"]) if second else (None, False)
+    if all(findings[name].met for name in rungs.VALID):
+        findings["replication"] = rungs.replication(other, valid, protocol)
+    given, shown = answer.answer(findings, protocol, failed_gate), metrics(found, protocol)
+    if failed_gate is not None:
+        reason = f"The {failed_gate} gate failed, so these figures test no hypothesis."
+        return _withheld("untested", reason, shown, given)
+    if (drop := found["specificity"]["target_accuracy_drop"])["estimate"] <= 0:
+        reason = f"The lesions cost the target nothing: its accuracy dropped by {show(drop)}."
+        return _withheld("not_estimable", reason, shown, given)
+    return {
+        "metrics": shown,
+        "hypotheses": {name: rule(found, protocol) for name, rule in hypotheses.RULES.items()},
+        "positive_result": hypotheses.positive_result(found, second, protocol),
+        "answer": given,
+    }
+
+
+def metrics(found: Figures, protocol: Protocol) -> Metrics:
+    """The registered figures, but none that rests on no loss, a broken readout or few answers."""
+    fixed, parts, target = found["ladder"], found["specificity"], protocol["target"]
+    readable = fixed["mass"]["index"] >= protocol["r1"]["min_mass"]
+    index = ladder.index(parts) if readable and low(parts["target_accuracy_drop"]) > 0 else None
+    awareness, observer = found["awareness"][target]["margin"], found["observer"][target]["margin"]
+    if not bounded(awareness) or rungs.awareness(fixed, protocol).met is None:
+        awareness = None
+    if (
+        not bounded(observer)
+        or rungs.observer(fixed, found["observer_valid"], protocol).met is None
+    ):
+        observer = None
+    return {
+        "specificity_index": index,
+        "awareness_margin": awareness,
+        "observer_margin": observer,
+        "probe_auroc": found["probe"]["auroc"],
+    }
+
+
+def _withheld(status: Outcome, reason: str, shown: Metrics, given: Answer) -> Verdicts:
+    return {
+        "metrics": shown,
+        "hypotheses": {name: hypotheses.verdict(status, reason) for name in hypotheses.RULES},
+        "positive_result": hypotheses.verdict(status, reason),
+        "answer": given,
+    }
+
+
+def _table(evidence: Evidence, protocol: Protocol) -> Table:
+    """Where both samples have a condition, as they have healthy, the full one gives it."""
+    repair = table(evidence.repair, protocol, resample_lesions=True)
+    return repair | table(evidence.sample, protocol, resample_lesions=True)
+
+
+def _checks(evidence: Evidence, registered: Figures, protocol: Protocol) -> Checks:
+    sample, repair = evidence.sample, evidence.repair
+    found, repaired = checks(sample, protocol), checks(repair, protocol)
+    found["conditions"] = repaired["conditions"] | found["conditions"]
+    found["letters"] = repaired["letters"] | found["letters"]
+    if registered["lesions"] > 1:
+        effects = partial(figures.effects, sample, protocol["target"])
+        wider = widened(registered, effects, sample, protocol)
+        wider["repair"] = widened(
+            registered["repair"], partial(figures.repair, repair), repair, protocol
+        )
+        found["widened"] = wider
+    return found
