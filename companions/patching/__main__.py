@@ -25,7 +25,7 @@ def sample_name(text: str) -> tuple[str, int, int]:
 
 
 def analyze(argv: Sequence[str]) -> None:
-    parser = console.Parser(prog="python -m companions.patching analyze")
+    parser = console.Parser(prog=f"python -m {__package__} analyze")
     add = parser.add_argument
     add("folder", type=Path, help="a run's, or the published files")
     add("--out", metavar="DIR", type=Path, help="for the summaries and plots (the same folder)")
@@ -35,7 +35,7 @@ def analyze(argv: Sequence[str]) -> None:
 
 
 def run(argv: Sequence[str]) -> None:
-    parser = console.Parser(prog="python -m companions.patching", description=__doc__)
+    parser = console.Parser(prog=f"python -m {__package__}", description=__doc__)
     add = parser.add_argument
     add("--model", metavar="ID_OR_DIR", nargs="+", help="dense Qwen3 or SmolLM2 models")
     add("--out", metavar="DIR", type=Path, help="(runs/patching, or runs/patching-smoke)")

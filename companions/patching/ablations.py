@@ -1,4 +1,4 @@
-"""The main, robust and noise runs (P7-P9), and their files (P16, P17)."""
+"""The main, robust and noise runs, and their files."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from qwen_lesion.companions.patching import files, plots, texts
-from qwen_lesion.companions.patching.settings import DTYPES
+from qwen_lesion.companions.patching import carriers, files, plots, texts
+from qwen_lesion.companions.patching.settings import DTYPES, Settings
 from qwen_lesion.companions.patching.summary import Samples
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.report import document as doc
@@ -28,6 +29,13 @@ def magnitude(size: str) -> float:
     return float(found[1]) * {"B": 1e9, "M": 1e6}[found[2]] if found else 0
 
 
+def read(folder: Path, name: str, size: str) -> Samples:
+    """The published files give no text for their tokens, which are then named by id."""
+    path = folder / f"tokens_{size}.json"
+    words = journal.load(path)["words"] if path.exists() else {}
+    return Samples(size, files.load(folder / name), {int(i): word for i, word in words.items()})
+
+
 def load(folder: Path, drop: Drop) -> dict[str, list[Samples]]:
     """By kind of run, from the smallest model up."""
     names = sorted(
@@ -37,12 +45,19 @@ def load(folder: Path, drop: Drop) -> dict[str, list[Samples]]:
     for kind, pattern in PATTERNS.items():
         found = [match for name in names if (match := re.fullmatch(pattern, name))]
         found.sort(key=lambda match: magnitude(match[1]))
-        runs[kind] = [Samples(match[1], files.load(folder / match[0])) for match in found]
+        runs[kind] = [read(folder, match[0], match[1]) for match in found]
     if not any(runs.values()):
         raise Refusal(f"{folder} holds no metrics_*.npz and no steer/steer_*.npz")
     if unknown := set(drop) - {name for run in runs.values() for s in run for name in s.names}:
         raise Refusal(f"there is no sample {':'.join(map(str, min(unknown)))} to drop")
-    return {kind: [s.without(drop) for s in run] for kind, run in runs.items()}
+    runs = {kind: [s.without(drop) for s in run] for kind, run in runs.items()}
+    return runs | {"": [replace(s, dimensions=carriers.dimensions(folder, s)) for s in runs[""]]}
+
+
+def min_count(folder: Path, size: str) -> int:
+    """A folder without settings is the published one."""
+    path = folder / f"settings_{size}.json"
+    return int(journal.load(path)["means"]["min_count"]) if path.exists() else Settings.min_count
 
 
 def precision(folder: Path, main: Sequence[Samples]) -> Iterator[doc.Block]:
@@ -52,13 +67,14 @@ def precision(folder: Path, main: Sequence[Samples]) -> Iterator[doc.Block]:
             low, high = map(files.load, paths)
             if not all(torch.equal(low[key], high[key]) for key in ("token_ids", "counts")):
                 raise Refusal(f"{paths[0]} and {paths[1].name} differ in their ids or counts")
-            yield from texts.precision(s, low, high)
+            yield from texts.precision(s, low, high, min_count(folder, s.size))
 
 
 def analyse(folder: Path, out: Path, drop: Drop = ()) -> None:
     runs = load(folder, drop)
     dropped = ", ".join(":".join(map(str, name)) for name in sorted(drop))
     notice = [doc.Notice(f"These samples were dropped: {dropped}.")] * bool(drop)
+    legend = doc.Paragraph(texts.LEGEND)
 
     def write(name: str, title: str, blocks: Sequence[doc.Block]) -> None:
         if blocks:
@@ -74,7 +90,8 @@ def analyse(folder: Path, out: Path, drop: Drop = ()) -> None:
 
     for kind, run in filter(lambda item: item[1], runs.items()):
         title = f"Patching: the {kind[1:] or 'main'} run"
-        write(f"summary{kind}.md", title, [block for s in run for block in words(kind, s)])
+        blocks = [block for s in run for block in words(kind, s)]
+        write(f"summary{kind}.md", title, [legend, *blocks])
         draw = {"_noise": plots.noise, "_steer": plots.steering}.get(kind, plots.ablations)
         with style.context():
             for s in run:
@@ -85,6 +102,7 @@ def analyse(folder: Path, out: Path, drop: Drop = ()) -> None:
         console.say(f"{out / f'plots{kind}'}/")
     write("precision_check.md", "Patching: the precision check", list(precision(folder, runs[""])))
     if runs[""] or runs["_robust"]:
-        write(
-            "key_numbers.md", "Patching: key numbers", texts.key_numbers(runs[""], runs["_robust"])
-        )
+        numbers = texts.key_numbers(runs[""], runs["_robust"])
+        write("key_numbers.md", "Patching: key numbers", [legend, *numbers])
+    for warning in (text for s in runs[""] or runs["_robust"] for text in texts.warnings(s)):
+        console.say(warning)

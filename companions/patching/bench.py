@@ -17,7 +17,7 @@ from qwen_lesion.tools.bench import compare, shapes, workloads
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = console.Parser(prog="python -m companions.patching.bench", description=__doc__)
+    parser = console.Parser(prog=f"python -m {__package__}.bench", description=__doc__)
     add = parser.add_argument
     add("--model", default=SMOKE_MODEL, help=f"an id, a folder, or {', '.join(shapes.SHAPES)}")
     add(

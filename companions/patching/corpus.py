@@ -1,4 +1,4 @@
-"""Corpora, read a block at a time from either end, and their documents as tokens (P2)."""
+"""Corpora, read a block at a time from either end, and their documents as tokens."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The published file formats (P14), and long passes that resume."""
+"""The published file formats, and long passes that resume."""
 
 import io
 import pickle
@@ -23,18 +23,20 @@ def save(path: Path, content: Mapping[str, Any]) -> None:
     """As .npz or as .pt, by the name. The file appears whole or not at all."""
     out = io.BytesIO()
     if path.suffix == ".npz":
-        np.savez(out, allow_pickle=False, **{k: np.asarray(v) for k, v in content.items()})
+        arrays: dict[str, Any] = {name: np.asarray(value) for name, value in content.items()}
+        np.savez(out, **arrays)  # numpy 2.0 would store any option as one more array
     else:
         torch.save(dict(content), out)
     journal.write(path, out.getvalue())
 
 
-def load(path: Path) -> dict[str, Any]:
+def load(path: Path, *, mapped: bool = False) -> dict[str, Any]:
+    """A .pt file that is `mapped` is read only where it is used."""
     try:
         if path.suffix == ".npz":
             with np.load(path) as arrays:
                 return dict(arrays)
-        return dict(torch.load(path, "cpu", weights_only=True))
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=mapped))
     except (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError):
         raise Refusal(f"{path} is damaged: restore it, or delete it to make it again") from None
 

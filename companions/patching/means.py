@@ -1,4 +1,4 @@
-"""Each token's mean residual at each site (P3), and what is read off that table (P8)."""
+"""Each token's mean residual at each site, and what is read off that table."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -74,7 +74,7 @@ class Plan:
         return corpus.documents(self.corpus, self.tokenizer, self.settings.length, rows)
 
     def count(self, positions: int, least: int, prefix: str) -> Counted:
-        """P3: whole documents from the start, until they hold enough positions."""
+        """Whole documents from the start, until they hold enough positions."""
         documents, total, rows = [], 0, 0
         for document in self.forwards(self.corpus.size):
             documents.append(document.ids)
@@ -99,7 +99,7 @@ class Plan:
 
     @cached_property
     def tests(self) -> list[Document]:
-        """P2: from the end of the corpus, and never one of those behind the means."""
+        """From the end of the corpus, and never one of those behind the means."""
         needed = self.settings.test_documents
         found = list(islice(self.backwards(self.means.rows), needed))
         what = f"documents beyond the {len(self.means.documents):,} for the means"
@@ -113,7 +113,7 @@ class Plan:
         )
 
     def candidates(self, docs: Iterable[int]) -> dict[int, list[tuple[int, int]]]:
-        """P5: (doc, T) by token, the tokens in order of first appearance."""
+        """(doc, T) by token, the tokens in order of first appearance."""
         found: dict[int, list[tuple[int, int]]] = {}
         for doc in docs:
             at = self.usable(ids := self.tests[doc].ids)
@@ -122,7 +122,7 @@ class Plan:
         return found
 
     def samples(self, count: int, option: str) -> list[Sample]:
-        """P5: each with a donor, which is the same token in another document."""
+        """Each with a donor, which is the same token in another document."""
         by_token, chance = self.candidates(range(len(self.tests))), random.Random(0)
         everyone, found = [place for places in by_token.values() for place in places], []
         for doc, position in chance.sample(everyone, min(2 * count, len(everyone))):
@@ -141,7 +141,7 @@ class Plan:
         return self.samples(self.settings.robust_samples, "--robust-samples")
 
     def on_topic(self, document: Document, topic: Topic, *, last: bool) -> Array:
-        """P11: the usable positions after the first mention; none if there are too few mentions."""
+        """The usable positions after the first mention; none if there are too few mentions."""
         found = mentions([topic]).finditer(document.text)
         ends = [m.end() for m in islice(found, self.settings.min_mentions)]
         if len(ends) < self.settings.min_mentions or ends[-1] > document.ends[-1]:
@@ -151,7 +151,7 @@ class Plan:
 
     @cached_property
     def steering(self) -> Steering:
-        """P11, P12. No document behind a vector or a mean is ever steered."""
+        """No document behind a vector or a mean is ever steered."""
         s, chance, sources, read = self.settings, random.Random(0), [], self.means.rows
         for topic in self.topics:
             scan = self.forwards(self.tests[-1].row, mentions([topic]))

@@ -1,6 +1,6 @@
-"""The heatmaps and curves (P24-P26). Each function gives its figures by file name."""
+"""The heatmaps and curves, pooled and as medians. Each function gives figures by file name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +15,15 @@ from matplotlib.ticker import (
     StrMethodFormatter,
 )
 
-from qwen_lesion.companions.patching import summary, texts
+from qwen_lesion.companions.patching import carriers, summary, texts
 from qwen_lesion.companions.patching.settings import NOISE_SCALES
-from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.companions.patching.summary import Metric, Samples
 from qwen_lesion.report import document, style
 from qwen_lesion.stats import Array
 
 Figures = dict[str, Figure]
 DEPTH = "relative depth of the patch"
+BANDS = "90% bands, medians dotted"
 
 
 class Scale(NamedTuple):
@@ -34,7 +35,7 @@ class Scale(NamedTuple):
     log: bool = False
 
 
-DISRUPTION = Scale("disruption: E‖Δ‖² / E spread", 1 / 64, 64, log=True)
+DISRUPTION = Scale("disruption: ‖Δ‖² / spread", 1 / 64, 64, log=True)
 INDUCED = Scale("induced: disruption at right angles to the patch", 1 / 64, 64, log=True)
 RETAINED = Scale("retained share of the injected vector", 0, 2)
 REPAIR = Scale("change in retained", -0.25, 0.25)
@@ -46,18 +47,21 @@ def titled(figure: Figure, s: Samples, about: str) -> Figure:
     return figure
 
 
-def heatmaps(s: Samples, tables: Mapping[str, Array], scale: Scale, about: str) -> Figure:
-    height = {2: 4.6, 3: 3.5}.get(len(tables), 2.9)
-    figure, panels = style.panels(1, len(tables), height, sharey=True)
+def heatmaps(s: Samples, tables: Mapping[str, Metric], scale: Scale, about: str) -> Figure:
+    """The pooled tables, over their medians."""
+    height = {2: 8.2, 3: 6.0}.get(len(tables), 4.9)
+    figure, panels = style.panels(2, len(tables), height, sharex=True, sharey=True)
     norm = (LogNorm if scale.log else Normalize)(scale.low, scale.high)
-    for axes, (name, table) in zip(panels, tables.items(), strict=True):
+    shown = {name: metric.pooled for name, metric in tables.items()}
+    shown |= {f"{name}, median": metric.median for name, metric in tables.items()}
+    for axes, (name, table) in zip(panels, shown.items(), strict=True):
         # Clipped, since a log scale would leave a value of 0 or less blank, as if undefined.
         image = axes.imshow(table.clip(scale.low, scale.high), style.DIVERGING, norm)
-        axes.set(title=name, xlabel="measured site", facecolor="#C9CED4")
+        axes.set(title=name, xlabel="measured site", ylabel="patched site", facecolor="#C9CED4")
+        axes.label_outer()
         axes.grid(False)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    panels[0].set_ylabel("patched site")
     bar = figure.colorbar(image, ax=panels, extend="both", shrink=0.8)
     if scale.log:
         ticks = np.geomspace(scale.low, scale.high, 7)
@@ -69,12 +73,19 @@ def heatmaps(s: Samples, tables: Mapping[str, Array], scale: Scale, about: str) 
 
 
 def line(axes: Axes, x: Array, y: Array, index: int, label: str) -> None:
-    """`y` is a curve, or a curve with its band as `summary.band` gives them."""
     colour, marker = (look[index % len(look)] for look in (style.COLOURS, style.MARKERS))
     look: dict[str, Any] = {"marker": marker, "markersize": 4, "markevery": max(1, len(x) // 8)}
-    axes.plot(x, y[0] if y.ndim == 2 else y, color=colour, label=document.visible(label), **look)
-    if y.ndim == 2:
-        axes.fill_between(x, y[1], y[2], color=colour, alpha=0.18, linewidth=0)
+    axes.plot(x, y, color=colour, label=document.visible(label), **look)
+
+
+def by_depth(axes: Axes, s: Samples, curve: Metric, index: int, label: str) -> None:
+    """The pooled curve in its band, and the median dotted."""
+    x, colour = s.depth[1:], style.COLOURS[index % len(style.COLOURS)]
+    pooled, low, high = summary.band(s, curve)[:, 1:]
+    line(axes, x, pooled, index, label)
+    axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+    axes.plot(x, curve.median[1:], color=colour, linestyle=":")
+    axes.set_xlabel(DEPTH)
 
 
 def logarithmic(axes: Axes) -> None:
@@ -84,8 +95,23 @@ def logarithmic(axes: Axes) -> None:
     axes.yaxis.set_major_locator(LogLocator(numticks=8))
 
 
+def followed(s: Samples) -> Figure:
+    """A step that only the pooled line takes belongs to a few heavy samples."""
+    figure, panels = style.panels(1, len(s.landmarks), 3.7, sharey=True)
+    for axes, depth, site in zip(panels, summary.DEPTHS, s.landmarks, strict=True):
+        token, curves = carriers.followed(s, site)
+        labels = ("pooled", "median", f"without {texts.word(s, token.ids[0])}")
+        for index, (label, curve) in enumerate(zip(labels, curves, strict=True)):
+            line(axes, np.arange(site, len(curve)), curve[site:], index, label)
+        axes.set(title=f"patch at depth {depth}", xlabel="measured site")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.axhline(0, **style.GUIDE)
+        axes.legend()
+    return titled(figure, s, f"{RETAINED.label}, under mean")
+
+
 def ablations(s: Samples) -> Figures:
-    def each(metric: Any, scale: Scale, about: str, *options: str) -> Figure:
+    def each(metric: Callable[..., Metric], scale: Scale, about: str, *options: str) -> Figure:
         return heatmaps(s, {c: metric(s, c, *options) for c in s.conditions}, scale, about)
 
     parts = {
@@ -96,6 +122,7 @@ def ablations(s: Samples) -> Figures:
         "disruption": each(summary.disruption, DISRUPTION, ""),
         "retained": each(summary.retained, RETAINED, ""),
         "repair": heatmaps(s, parts, REPAIR, ", by sublayer, under the mean ablation"),
+        "followed": followed(s),
     }
     if "sq_no_massive" in s.arrays:
         about = ", without massive dims"
@@ -103,14 +130,14 @@ def ablations(s: Samples) -> Figures:
     return found
 
 
-def final_disruption(s: Samples, *conditions: str) -> Array:
-    """Summed over the conditions, with its band."""
+def final_disruption(s: Samples, *conditions: str) -> Metric:
+    """Summed over the conditions."""
     total = np.sum([s.of("sq", c)[:, :, -1] for c in conditions], axis=0)
-    return summary.band(s, total, s["spread"][:, -1])
+    return Metric.of(total, s["spread"][:, -1:])
 
 
-def kl(s: Samples, *conditions: str) -> Array:
-    return summary.band(s, np.sum([s.of("kl", c) for c in conditions], axis=0))
+def kl(s: Samples, *conditions: str) -> Metric:
+    return Metric.of(np.sum([s.of("kl", c) for c in conditions], axis=0))
 
 
 def cross_size(models: Sequence[Samples]) -> Figure:
@@ -118,48 +145,54 @@ def cross_size(models: Sequence[Samples]) -> Figure:
     for index, s in enumerate(models):
         curves = {
             "final disruption, mean": final_disruption(s, "mean"),
-            "pullback, resample": summary.band(
-                s, s.of("pull", "resample")[:, :, -1], s["donor_gap"][:, -1]
-            ),
+            "pullback, resample": summary.pullback(s).final,
             "KL in nats, mean": kl(s, "mean"),
             "KL in nats, resample": kl(s, "resample"),
         }
         for axes, (title, curve) in zip(panels, curves.items(), strict=True):
-            line(axes, s.depth[1:], curve[:, 1:], index, str(s["model"]).rpartition("/")[2])
+            by_depth(axes, s, curve, index, str(s["model"]).rpartition("/")[2])
             axes.set_title(title)
-    for axes in panels[2:]:
-        axes.set_xlabel(DEPTH)
-    figure.suptitle("What is left of a patch at the end of the model, with 90% bands")
+    for axes in panels[:2]:
+        axes.set_xlabel("")
+    figure.suptitle(f"What is left of a patch at the end of the model ({BANDS})")
     style.legend(figure)
     return figure
 
 
+def noise_by_scale(s: Samples, kind: str) -> Figure:
+    figure, (left, right) = style.panels(1, 2, 4.2, sharey=True)
+    scales = np.array(NOISE_SCALES)
+    curves = [kl(s, f"add_{kind}_x{scale:g}") for scale in scales]
+    for index, (scale, curve) in enumerate(zip(scales, curves, strict=True)):
+        by_depth(left, s, curve, index, f"×{scale:g}")
+    medians = np.array([curve.median for curve in curves])  # [scale, p]
+    bands = np.array([summary.band(s, curve) for curve in curves])
+    for index, site in enumerate(s.landmarks):
+        pooled, low, high = bands[:, :, site].T
+        line(right, scales, pooled, index, f"depth {summary.DEPTHS[index]}")
+        right.fill_between(scales, low, high, color=style.COLOURS[index], alpha=0.18, linewidth=0)
+        right.plot(scales, medians[:, site], color=style.COLOURS[index], linestyle=":")
+    guide = bands[0, 0, s.landmarks[0]] * (scales / scales[0]) ** 2
+    right.plot(scales, guide, **style.GUIDE, label="growing as s²")
+    left.set_ylabel("KL in nats")
+    right.set(xlabel="scale s", xscale="log")
+    right.set_xticks(scales, [f"{scale:g}" for scale in scales])
+    right.xaxis.set_minor_locator(NullLocator())
+    for axes in (left, right):
+        logarithmic(axes)
+        axes.legend(loc="lower right", ncols=2)
+    return titled(figure, s, f"added {kind} noise ({BANDS})")
+
+
 def noise(s: Samples) -> Figures:
     four = ("mean", "resample", "add_context_x1", "add_random_x1")
-    metrics: Any = {"disruption": DISRUPTION, "induced": INDUCED, "retained": RETAINED}
     found = {
-        name: heatmaps(s, {c: getattr(summary, name)(s, c) for c in four}, scale, "")
-        for name, scale in metrics.items()
+        "disruption": heatmaps(s, {c: summary.disruption(s, c) for c in four}, DISRUPTION, ""),
+        "induced": heatmaps(s, {c: summary.induced(s, c) for c in four}, INDUCED, ""),
+        "retained": heatmaps(s, {c: summary.retained(s, c) for c in four}, RETAINED, ""),
+        "kl_context": noise_by_scale(s, "context"),
+        "kl_random": noise_by_scale(s, "random"),
     }
-    scales = np.array(NOISE_SCALES)
-    for kind in ("context", "random"):
-        figure, (left, right) = style.panels(1, 2, 4.2, sharey=True)
-        curves = np.array([kl(s, f"add_{kind}_x{scale:g}") for scale in scales])
-        for index, scale in enumerate(scales):
-            line(left, s.depth[1:], curves[index, :, 1:], index, f"×{scale:g}")
-        for index, site in enumerate(s.landmarks):
-            line(right, scales, curves[:, :, site].T, index, f"depth {summary.DEPTHS[index]}")
-        guide = curves[0, 0, s.landmarks[0]] * (scales / scales[0]) ** 2
-        right.plot(scales, guide, **style.GUIDE, label="growing as s²")
-        left.set(xlabel=DEPTH, ylabel="KL in nats")
-        right.set(xlabel="scale s", xscale="log")
-        right.set_xticks(scales, [f"{scale:g}" for scale in scales])
-        right.xaxis.set_minor_locator(NullLocator())
-        for axes in (left, right):
-            logarithmic(axes)
-            axes.legend(loc="lower right", ncols=2)
-        found[f"kl_{kind}"] = titled(figure, s, f"added {kind} noise, with 90% bands")
-
     figure, panels = style.panels(1, 2, 4.2)
     parts = ("mean", "add_context_x1")
     sums = {parts[0]: parts[:1], parts[1]: parts[1:], "their sum": parts, "resample": ("resample",)}
@@ -167,10 +200,10 @@ def noise(s: Samples) -> Figures:
         panels, (kl, final_disruption), ("KL in nats", "final disruption"), strict=True
     ):
         for index, (label, conditions) in enumerate(sums.items()):
-            line(axes, s.depth[1:], metric(s, *conditions)[:, 1:], index, label)
-        axes.set(title=title, xlabel=DEPTH)
+            by_depth(axes, s, metric(s, *conditions), index, label)
+        axes.set_title(title)
     style.legend(figure)
-    return found | {"decomposition": titled(figure, s, "resampling beside its two parts")}
+    return found | {"decomposition": titled(figure, s, f"resampling and its parts ({BANDS})")}
 
 
 def steering(whole: Samples) -> Figures:
@@ -181,12 +214,14 @@ def steering(whole: Samples) -> Figures:
         figure, panels = style.panels(1, 3, 3.9)
         for index, scale in enumerate(s["scales"].tolist()):
             curves = {
-                "final uptake": summary.uptake(s, scale)[:, -1],
-                "change in topic log P": s.of("dtopic", f"steer_x{scale:g}").mean(0),
-                "KL in nats": s.of("kl", f"steer_x{scale:g}").mean(0),
+                "final uptake": summary.uptake(s, scale).final,
+                "change in topic log P": summary.average(s, "dtopic", f"steer_x{scale:g}"),
+                "KL in nats": kl(s, f"steer_x{scale:g}"),
             }
             for axes, (title, curve) in zip(panels, curves.items(), strict=True):
-                line(axes, s.depth[1:], curve[1:], index, f"×{scale:g}")
+                line(axes, s.depth[1:], curve.pooled[1:], index, f"×{scale:g}")
+                colour = axes.lines[-1].get_color()
+                axes.plot(s.depth[1:], curve.median[1:], color=colour, linestyle=":", linewidth=1)
                 axes.set(title=title, xlabel=DEPTH)
         panels[0].axhline(1, **style.GUIDE)
         logarithmic(panels[2])
@@ -195,6 +230,6 @@ def steering(whole: Samples) -> Figures:
         found |= {
             f"uptake_{name}": heatmaps(s, uptakes, UPTAKE, f", {group}"),
             f"retained_{name}": heatmaps(s, kept, RETAINED, f", {group}"),
-            f"final_{name}": titled(figure, s, f"steering, {group}"),
+            f"final_{name}": titled(figure, s, f"steering, {group} (medians dotted)"),
         }
     return found

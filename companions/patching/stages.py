@@ -123,6 +123,8 @@ def record(run: Run) -> Json:
 def perform(run: Run) -> None:
     plan, s, stages = run.plan, run.plan.settings, run.stages
     journal.save(run.path("settings_{}.json"), merged_record(run))
+    words = {str(i): plan.tokenizer.decode([i], False) for i in plan.means.token_ids.tolist()}
+    journal.save(run.path("tokens_{}.json"), {"words": words})
 
     def missing(pattern: str) -> Path | None:
         path = run.path(pattern)

@@ -1,4 +1,4 @@
-"""Topic vectors, and what later layers make of them (P11-P13, P18, P19)."""
+"""Topic vectors, and what later layers make of them."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The residual stream, read and patched by driving the layers of qwen3.py (P1, P6).
+"""The residual stream, read and patched by driving the layers of qwen3.py.
 
 S sites: site 0 is the embedding, and block j reads site j and writes site j + 1. C conditions.
 """

@@ -1,10 +1,11 @@
-"""From per-sample arrays to the study's metrics (P20-P22): ratios of means, with their bands.
+"""From per-sample arrays to the study's metrics, each pooled and as a median, and their bands.
 
 A table is [patched site p, measured site m], a curve is [p], and an undefined cell is NaN.
 """
 
+import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,6 +24,9 @@ class Samples:
 
     size: str
     arrays: dict[str, Array]
+    words: dict[int, str] = field(default_factory=dict)  # the tokens' text, where it is known
+    # By condition, then "patch" or "final": squares summed over samples, [p, hidden].
+    dimensions: dict[str, dict[str, Array]] = field(default_factory=dict)
 
     def __getitem__(self, key: str) -> Array:
         if key not in self.arrays:
@@ -31,9 +35,8 @@ class Samples:
 
     def where(self, kept: Array) -> "Samples":
         fixed = {k: v for k, v in self.arrays.items() if k in LABELS or v.shape[:1] != kept.shape}
-        return Samples(
-            self.size, {k: v[kept] for k, v in self.arrays.items() if k not in fixed} | fixed
-        )
+        chosen = {k: v[kept] for k, v in self.arrays.items() if k not in fixed}
+        return replace(self, arrays=chosen | fixed, dimensions={})
 
     def without(self, names: Collection[tuple[str, int, int]]) -> "Samples":
         if not any(kept := np.array([name not in names for name in self.names])):
@@ -66,85 +69,112 @@ class Samples:
         return self[key][:, self.conditions.index(condition)].astype(float)
 
     def injected(self, condition: str) -> Array:
-        """‖u‖²: [samples, p]."""
-        return self.of("sq", condition).diagonal(axis1=1, axis2=2)
+        """‖u‖²: [samples, p, 1]."""
+        return self.of("sq", condition).diagonal(axis1=1, axis2=2)[:, :, None]
 
 
-def defined(table: Array, *, first_row: bool = False, diagonal: bool = True) -> Array:
-    """P21. Nothing is injected at site 0, where a token is its own mean, except by `global`."""
-    p, m = np.indices(table.shape)
-    return np.where((m >= p + (not diagonal)) & ((p > 0) | first_row), table, np.nan)
+@dataclass(frozen=True)
+class Metric:
+    """Each sample's numerator and denominator: [samples, p, m], or [samples, p] for a curve."""
+
+    above: Array
+    below: Array
+
+    @classmethod
+    def of(cls, above: Array, below: Array | float = 1.0) -> "Metric":
+        return cls(above, np.broadcast_to(below, above.shape))
+
+    @property
+    def pooled(self) -> Array:
+        """The study's figure. A sample weighs in it as much as its denominator is large."""
+        return stats.ratio(self.above.mean(0), self.below.mean(0, dtype=float))
+
+    @property
+    def median(self) -> Array:
+        """Of the samples' own ratios, in which all weigh the same."""
+        with warnings.catch_warnings(action="ignore"):  # of cells that no sample defines
+            return np.asarray(np.nanmedian(stats.ratio(self.above, self.below), axis=0))
+
+    @property
+    def final(self) -> "Metric":
+        return Metric(self.above[..., -1], self.below[..., -1])
+
+    def where(self, kept: Array) -> "Metric":
+        return Metric(self.above[kept], self.below[kept])
 
 
-def disruption(s: Samples, condition: str, suffix: str = "") -> Array:
-    table = stats.ratio(s.of(f"sq{suffix}", condition).mean(0), s[f"spread{suffix}"].mean(0))
-    table[:, 0] = np.nan
-    return defined(table, first_row=condition == "global")
+def defined(tables: Array, *, first_row: bool = False, diagonal: bool = True) -> Array:
+    """Nothing is injected at site 0, where a token is its own mean, except by `global`."""
+    p, m = np.indices(tables.shape[1:])
+    return np.where((m >= p + (not diagonal)) & ((p > 0) | first_row), tables, np.nan)
 
 
-def median_disruption(s: Samples, condition: str) -> Array:
-    curve = np.median(stats.ratio(s.of("sq", condition)[:, :, -1], s["spread"][:, -1:]), axis=0)
-    return np.where(np.isnan(disruption(s, condition)[:, -1]), np.nan, curve)
+def average(s: Samples, key: str, condition: str) -> Metric:
+    """Of kl, dloss or dtopic."""
+    return Metric.of(s.of(key, condition))
 
 
-def retained(s: Samples, condition: str) -> Array:
-    return defined(
-        stats.ratio(s.of("proj", condition).mean(0), s.injected(condition).mean(0)[:, None])
-    )
+def disruption(s: Samples, condition: str, suffix: str = "") -> Metric:
+    squares = defined(s.of(f"sq{suffix}", condition), first_row=condition == "global")
+    squares[:, :, 0] = np.nan
+    return Metric.of(squares, s[f"spread{suffix}"][:, None])
+
+
+def retained(s: Samples, condition: str) -> Metric:
+    return Metric.of(defined(s.of("proj", condition)), s.injected(condition))
 
 
 def parallel(s: Samples, condition: str) -> Array:
-    """The mean of proj² / ‖u‖², which is the part of sq that lies along u: [p, m]."""
-    parts = stats.ratio(s.of("proj", condition) ** 2, s.injected(condition)[:, :, None])
-    return np.asarray(np.nan_to_num(parts).mean(0))
+    """proj² / ‖u‖², which is the part of sq that lies along u: [samples, p, m]."""
+    parts = stats.ratio(s.of("proj", condition) ** 2, s.injected(condition))
+    return np.asarray(np.nan_to_num(parts))
 
 
-def along(s: Samples, condition: str) -> Array:
-    return defined(stats.ratio(parallel(s, condition), s.of("sq", condition).mean(0)))[:, -1]
+def along(s: Samples, condition: str) -> Metric:
+    return Metric.of(defined(parallel(s, condition)), s.of("sq", condition))
 
 
-def induced(s: Samples, condition: str) -> Array:
-    rest = s.of("sq", condition).mean(0) - parallel(s, condition)
-    return defined(stats.ratio(rest, s["spread"].mean(0)), diagonal=False)
+def induced(s: Samples, condition: str) -> Metric:
+    rest = s.of("sq", condition) - parallel(s, condition)
+    return Metric.of(defined(rest, diagonal=False), s["spread"][:, None])
 
 
-def pullback(s: Samples) -> Array:
-    return stats.ratio(s.of("pull", "resample")[:, :, -1].mean(0), s["donor_gap"][:, -1].mean())
+def pullback(s: Samples) -> Metric:
+    return Metric.of(s.of("pull", "resample"), s["donor_gap"][:, None])
 
 
-def repair(s: Samples, condition: str, sublayer: str) -> Array:
+def repair(s: Samples, condition: str, sublayer: str) -> Metric:
     """The change in retained that block j's attn or mlp makes, at column j + 1."""
-    total = s.of(f"{sublayer}_repair", condition).mean(0)
-    share = stats.ratio(total, s.injected(condition).mean(0)[:, None])
-    return defined(np.pad(-share, [(0, 0), (1, 0)]), diagonal=False)
+    change = np.pad(-s.of(f"{sublayer}_repair", condition), [(0, 0), (0, 0), (1, 0)])
+    return Metric.of(defined(change, diagonal=False), s.injected(condition))
 
 
-def uptake(s: Samples, scale: float) -> Array:
-    carried = scale * s["vector_dot"][s["topic"]].mean(0, dtype=float)  # if nothing changed it
-    return defined(stats.ratio(s.of("concept", f"steer_x{scale:g}").mean(0), carried))
+def uptake(s: Samples, scale: float) -> Metric:
+    carried = scale * s["vector_dot"][s["topic"]]  # if nothing changed it
+    return Metric.of(defined(s.of("concept", f"steer_x{scale:g}")), carried)
 
 
-def half_depth(s: Samples) -> float:
-    """The final site always reaches it: its disruption is 1."""
-    return float(s.depth[np.argmax(disruption(s, "mean")[:, -1] >= 0.5)])
+def half_depth(s: Samples, curve: Array) -> float:
+    """Of a curve of final disruption. The final site always reaches it: its disruption is 1."""
+    return float(s.depth[np.argmax(curve >= 0.5)])
 
 
 def top_three(s: Samples) -> tuple[float, list[tuple[int, int]]]:
-    """P30: the three largest samples' share of what early patches do to the middle sites."""
+    """The three largest samples' share of what early patches do to the middle sites.
+
+    The sites are those at which the published study saw patches switch a massive activation.
+    """
     first = min(17, s.blocks)
     each = s.of("sq", "mean")[:, 1:first, first:26].sum((1, 2))
     top = np.argsort(-each)[:3]
     return float(stats.ratio(each[top].sum(), each.sum())), [(s["doc"][i], s["T"][i]) for i in top]
 
 
-def band(s: Samples, numerator: Array, denominator: Array | None = None) -> Array:
-    """P22: [(estimate, low, high), p] of E numerator [samples, p] / E denominator [samples]."""
+def band(s: Samples, curve: Metric) -> Array:
+    """[(pooled, low, high), p], from redrawing whole documents."""
     docs, doc = np.unique(s["doc"], return_inverse=True)
     picks = np.random.default_rng(0).integers(len(docs), size=(DRAWS, len(docs)))
-    counts = [np.ones(len(docs)), *(np.bincount(pick, minlength=len(docs)) for pick in picks)]
-    weights = np.array(counts)[:, doc]  # [1 + draws, samples]
-    below = weights.sum(1) if denominator is None else weights @ denominator
-    found = [stats.interval(v, LEVEL, 1) or {} for v in stats.ratio(numerator.T @ weights.T, below)]
-    return np.array(
-        [[each.get(key) for each in found] for key in ("estimate", "low", "high")], float
-    )
+    counts = np.array([np.bincount(pick, minlength=len(docs)) for pick in picks])
+    weights = counts[:, doc]  # [draws, samples]
+    draws = stats.ratio(weights @ curve.above, weights @ curve.below)
+    return np.vstack([curve.pooled, np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)])

@@ -1,19 +1,29 @@
-"""The summaries in words and tables (P10, P23), as Markdown."""
+"""The summaries in words and tables. Every pooled figure stands beside its median."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from qwen_lesion import stats
-from qwen_lesion.companions.patching import summary
-from qwen_lesion.companions.patching.settings import NOISE_SCALES, Settings
-from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.companions.patching import carriers, summary
+from qwen_lesion.companions.patching.carriers import Carried, Few
+from qwen_lesion.companions.patching.settings import NOISE_SCALES
+from qwen_lesion.companions.patching.summary import Metric, Samples
 from qwen_lesion.report import document as doc
 from qwen_lesion.stats import Array
 
 AT_DEPTHS = "Triples are at depths 0.25 / 0.5 / 0.75."
-BUCKETS = ((100, 300), (300, 1000), (1000, np.inf))
+LEGEND = (
+    "A figure is pooled, as a ratio of means; the median of the samples' own values follows in "
+    f"brackets. † marks a figure that up to {carriers.FEW} tokens or dimensions carry: they hold "
+    f"{carriers.MOST:.0%} or more of its numerator or its denominator, and twice their even share."
+)
+HEADLINES = ("disruption", "retained", "pullback", "KL")
+BUCKETS = ((1, 100), (100, 300), (300, 1000), (1000, np.inf))
 
 
 def number(value: float) -> str:
@@ -24,20 +34,156 @@ def triple(s: Samples, curve: Array) -> str:
     return " / ".join(map(number, curve[s.landmarks]))
 
 
+@dataclass(frozen=True)
+class Curve:
+    """A final-site metric by patched site, as it is written."""
+
+    samples: Samples
+    metric: Metric
+    squares: Array | None = None  # [p, hidden]: the squared norm that sets its scale
+
+    @cached_property
+    def pooled(self) -> Array:
+        return self.metric.pooled
+
+    @cached_property
+    def median(self) -> Array:
+        return self.metric.median
+
+    def carried(self, site: int) -> Carried:
+        return carriers.carried(self.samples, self.metric, site, self.squares)
+
+    def marked(self, site: int) -> str:
+        return number(self.pooled[site]) + "†" * bool(self.carried(site))
+
+    def cell(self, site: int) -> str:
+        if not np.isfinite(self.pooled[site]):
+            return "–"
+        return f"{self.marked(site)} ({number(self.median[site])})"
+
+    def triple(self) -> str:
+        return " / ".join(map(self.cell, self.samples.landmarks))
+
+
+def curves(s: Samples, c: str) -> dict[str, Curve]:
+    patch, final = (s.dimensions.get(c, {}).get(key) for key in ("patch", "final"))
+    found = {"disruption": Curve(s, summary.disruption(s, c).final, final)}
+    if "sq_no_massive" in s.arrays:
+        found["no massive dims"] = Curve(s, summary.disruption(s, c, "_no_massive").final)
+    found |= {
+        "retained": Curve(s, summary.retained(s, c).final, patch),
+        "along": Curve(s, summary.along(s, c).final, final),
+        "induced": Curve(s, summary.induced(s, c).final, final),
+        "KL": Curve(s, summary.average(s, "kl", c)),
+        "dloss": Curve(s, summary.average(s, "dloss", c)),
+    }
+    return found | ({"pullback": Curve(s, summary.pullback(s).final)} if c == "resample" else {})
+
+
 def table(rows: Sequence[Mapping[str, str]]) -> doc.Block:
     header = list(dict.fromkeys(key for row in rows for key in row))
     return doc.Table(header, [[row.get(key, "–") for key in header] for row in rows])
 
 
-def by_site(curves: Mapping[str, Array], sites: Iterable[int]) -> doc.Block:
-    return table([{"site": str(p)} | {k: number(v[p]) for k, v in curves.items()} for p in sites])
+def by_site(columns: Mapping[str, Curve | Array], sites: Iterable[int]) -> doc.Block:
+    def cell(column: Curve | Array, site: int) -> str:
+        return column.cell(site) if isinstance(column, Curve) else number(column[site])
+
+    return table([{"site": str(p)} | {k: cell(v, p) for k, v in columns.items()} for p in sites])
 
 
 def heading(s: Samples) -> list[doc.Block]:
-    counts = f"{len(s['doc'])} samples from {len(set(s['doc']))} documents"
+    counts = (
+        f"{len(s['doc'])} samples of {len(set(s['token']))} tokens "
+        f"from {len(set(s['doc']))} documents"
+    )
     return [
         doc.Heading(f"{s['model']}"),
         doc.Paragraph(f"{s.blocks} blocks, {s['dtype']}, {counts}."),
+    ]
+
+
+def word(s: Samples, token: int) -> str:
+    return json.dumps(s.words[token], ensure_ascii=False) if token in s.words else f"token {token}"
+
+
+def tokens(s: Samples, found: Few, of: str = "") -> str:
+    """Such as: 82% in 6 samples of " the"."""
+    names = (word(s, token) for token in found.ids)
+    count = np.isin(s["token"], found.ids).sum()
+    return f"{found.share:.0%}{of} in {count} sample{'s' * int(count > 1)} of {', '.join(names)}"
+
+
+def dimensions(found: Few, of: str = "") -> str:
+    names = ", ".join(map(str, found.ids))
+    return f"{found.share:.0%}{of} in dimension{'s' * (len(found.ids) > 1)} {names}"
+
+
+def largest_dimension(squares: Array) -> str:
+    if not squares.any():
+        return "–"
+    return dimensions(carriers.heaviest(np.arange(len(squares)), squares)[0])
+
+
+def carried_figures(s: Samples, c: str) -> Iterator[dict[str, str]]:
+    """A row for each of a condition's headline figures that a few tokens or dimensions carry."""
+    for name, curve in curves(s, c).items():
+        for depth, site in zip(summary.DEPTHS, s.landmarks, strict=True):
+            if name in HEADLINES and (found := curve.carried(site)):
+                row = {"figure": f"{name} under {c} at depth {depth}"}
+                row |= {"pooled": number(curve.pooled[site]), "median": number(curve.median[site])}
+                if found.tokens:
+                    row["tokens"] = tokens(s, found.tokens, f" of its {found.part}")
+                    row["without them"] = number(
+                        carriers.without(s, curve.metric, found.tokens)[site]
+                    )
+                if found.dimensions:
+                    norm = "‖u‖²" if name == "retained" else "‖Δ‖²"
+                    row["dimensions"] = dimensions(found.dimensions, f" of {norm}")
+                yield row
+
+
+def warnings(s: Samples) -> list[str]:
+    """The carried figures of the mean ablation, which are the ones that get quoted."""
+    found = []
+    for row in carried_figures(s, "mean"):
+        carrying = ", and ".join(row[key] for key in ("tokens", "dimensions") if key in row)
+        others = f" Without those samples it is {row['without them']}." if "tokens" in row else ""
+        found.append(
+            f"{s.size}: {row['figure']} is {row['pooled']} pooled, with a median of "
+            f"{row['median']}. It has {carrying}.{others}"
+        )
+    return found
+
+
+def weights(s: Samples) -> list[doc.Block]:
+    """The heaviest token and dimension at every site, whether or not they cross the threshold."""
+    kept, injected = summary.retained(s, "mean").final, s.injected("mean")[:, :, 0]
+    squares, rows = s.dimensions.get("mean"), []
+    for site in range(1, s.blocks + 1):
+        token, _ = carriers.heaviest(s["token"], injected[:, site])
+        row = {"site": str(site), "‖u‖² by token": tokens(s, token)}
+        row["retained without it"] = number(carriers.without(s, kept, token)[site])
+        if squares:
+            row["‖u‖² by dimension"] = largest_dimension(squares["patch"][site])
+            row["final ‖Δ‖², saved samples"] = largest_dimension(squares["final"][site])
+        rows.append(row)
+    unknown = "Dimensions are examined only in a main run, beside its acts and means files."
+    title = doc.Heading("The heaviest token and dimension under mean", 3)
+    return [title, *[doc.Paragraph(unknown)] * (not squares), table(rows)]
+
+
+def followed(s: Samples) -> list[doc.Block]:
+    """The numbers of `plots.followed`."""
+    rows = [{"measured site": str(site)} for site in range(s.blocks + 1)]
+    for depth, site in zip(summary.DEPTHS, s.landmarks, strict=True):
+        _, lines = carriers.followed(s, site)
+        for row, values in zip(rows, np.transpose(lines), strict=True):
+            row[f"patch at depth {depth}"] = " / ".join(map(number, values))
+    return [
+        doc.Heading("Retained under mean, at each later site", 3),
+        doc.Paragraph("Triples are pooled / median / pooled without the heaviest token."),
+        table(rows[s.landmarks[0] :]),
     ]
 
 
@@ -45,45 +191,43 @@ def ablations(s: Samples) -> list[doc.Block]:
     """Each condition's final-site metrics, by patched site."""
     share, top = summary.top_three(s)
     named = doc.code(" ".join(f"{s.size}:{d}:{t}" for d, t in top))
+    about = (
+        f"The largest sq before a patch is {np.tril(s['sq'], -1).max():g}. "
+        f"The half-depth is {half_depth(s)}. Three samples (",
+        named,
+        f") hold {share:.1%} of what early patches do to the middle sites.",
+    )
+    rows = [row for c in s.conditions for row in carried_figures(s, c)]
+    none = f"None of {', '.join(HEADLINES)}, at the depths 0.25, 0.5 and 0.75."
     blocks = [
         *heading(s),
-        doc.Paragraph(
-            (
-                f"The largest sq before a patch is {np.tril(s['sq'], -1).max():g}. "
-                f"The half-depth is {summary.half_depth(s):.2f}. Three samples (",
-                named,
-                f") hold {share:.1%} of what early patches do to the middle sites.",
-            )
-        ),
+        *map(doc.Notice, warnings(s)),
+        doc.Paragraph(about),
+        doc.Heading("Figures that a few tokens or dimensions carry", 3),
+        table(rows) if rows else doc.Paragraph(none),
     ]
     for c in s.conditions:
-        curves = {"disruption": summary.disruption(s, c)[:, -1]}
-        if "sq_no_massive" in s.arrays:
-            curves["no massive dims"] = summary.disruption(s, c, "_no_massive")[:, -1]
-        curves |= {
-            "median": summary.median_disruption(s, c),
-            "retained": summary.retained(s, c)[:, -1],
-            "along": summary.along(s, c),
-            "induced": summary.induced(s, c)[:, -1],
-            "KL": s.of("kl", c).mean(0),
-            "dloss": s.of("dloss", c).mean(0),
-        }
-        curves |= {"pullback": summary.pullback(s)} if c == "resample" else {}
-        blocks += [doc.Heading(c, 3), by_site(curves, range(s.blocks + 1))]
-    return blocks
+        blocks += [doc.Heading(c, 3), by_site(curves(s, c), range(s.blocks + 1))]
+    return blocks + weights(s) + followed(s)
+
+
+def half_depth(s: Samples) -> str:
+    curve = summary.disruption(s, "mean").final
+    return f"{summary.half_depth(s, curve.pooled):.2f} ({summary.half_depth(s, curve.median):.2f})"
 
 
 def noise(s: Samples) -> list[doc.Block]:
     """Is resampling the sum of its parts: taking the context out, and putting another in?"""
-    kl = {c: s.of("kl", c).mean(0) for c in ("mean", "add_context_x1", "resample")}
-    both = kl["mean"] + kl["add_context_x1"]
-    kl |= {"sum of the first two": both, "resample / sum": stats.ratio(kl["resample"], both)}
+    kl = {c: s.of("kl", c) for c in ("mean", "add_context_x1", "resample")}
+    both = kl["sum of the first two"] = kl["mean"] + kl["add_context_x1"]
+    columns = {name: Curve(s, Metric.of(values)) for name, values in kl.items()}
+    columns["resample / sum"] = Curve(s, Metric.of(kl["resample"], both))
     scales = ", ".join(f"{scale:g}" for scale in NOISE_SCALES)
     return [
         *ablations(s),
         doc.Heading("KL of resample, beside that of its two parts", 3),
         doc.Paragraph(f"At depths 0.25, 0.5 and 0.75. The added noise has the scales {scales}."),
-        by_site(kl, s.landmarks),
+        by_site(columns, s.landmarks),
     ]
 
 
@@ -91,81 +235,93 @@ def groups(s: Samples) -> dict[str, Samples]:
     return {"off-topic": s.where(~s["on_topic"]), "on-topic": s.where(s["on_topic"])}
 
 
-def steering(s: Samples, vectors: Mapping[str, Any] | None) -> list[doc.Block]:
+def steered(s: Samples, scale: float) -> dict[str, Curve]:
+    found = {"uptake": summary.uptake(s, scale).final}
+    for kind in ("steer", "random"):
+        condition = f"{kind}_x{scale:g}"
+        found[f"dtopic, {kind}"] = summary.average(s, "dtopic", condition)
+        found[f"retained, {kind}"] = summary.retained(s, condition).final
+        found[f"KL, {kind}"] = summary.average(s, "kl", condition)
+    return {name: Curve(s, metric) for name, metric in found.items()}
+
+
+def steering(s: Samples, vectors: Mapping[str, Tensor] | None) -> list[doc.Block]:
     blocks = [*heading(s), doc.Paragraph(AT_DEPTHS)]
-    for name, g in groups(s).items():
-        rows = []
-        for scale in s["scales"].tolist():
-            curves = {"uptake": summary.uptake(g, scale)[:, -1]}
-            curves["dtopic"] = g.of("dtopic", f"steer_x{scale:g}").mean(0)
-            for kind in ("steer", "random"):
-                curves[f"retained, {kind}"] = summary.retained(g, f"{kind}_x{scale:g}")[:, -1]
-                curves[f"KL, {kind}"] = g.of("kl", f"{kind}_x{scale:g}").mean(0)
-            rows.append({"scale": f"{scale:g}"} | {k: triple(g, v) for k, v in curves.items()})
-        blocks += [doc.Heading(f"{name}, {len(g['doc'])} rows", 3), table(rows)]
+    for name, group in groups(s).items():
+        scales = {f"{scale:g}": steered(group, scale) for scale in s["scales"].tolist()}
+        rows = [
+            {"scale": scale} | {key: curve.triple() for key, curve in own.items()}
+            for scale, own in scales.items()
+        ]
+        blocks += [doc.Heading(f"{name}, {len(group['doc'])} rows", 3), table(rows)]
+        blocks += [
+            doc.Details(f"{name} at ×{scale}, by site", [by_site(own, range(1, s.blocks + 1))])
+            for scale, own in scales.items()
+        ]
     rows = []
     for index, topic in enumerate(s["topics"]):
-        own = s["topic"] == index
-        spread = vectors["spread"][index].numpy() if vectors else s["spread"][own].mean(0)
+        own_rows = s["topic"] == index
+        spread = vectors["spread"][index].numpy() if vectors else s["spread"][own_rows].mean(0)
         size = stats.ratio(s["vector_dot"][index].diagonal(), spread)
         row = {"topic": str(topic), "‖v‖² / E spread": triple(s, size)}
-        for name, g in groups(s.where(own)).items():
-            row[f"clean topic log P, {name}"] = number(g["clean_topic_logp"].mean())
+        if vectors:
+            squares = vectors["vectors"][index, s.landmarks].square().numpy()
+            row["‖v‖² by dimension"] = " / ".join(map(largest_dimension, squares))
+        for name, group in groups(s.where(own_rows)).items():
+            row[f"clean topic log P, {name}"] = number(group["clean_topic_logp"].mean())
         rows.append(row)
     return [*blocks, doc.Heading("topics", 3), table(rows)]
 
 
 def key_numbers(main: Sequence[Samples], robust: Sequence[Samples]) -> list[doc.Block]:
-    """P29's table, with a column for each model."""
+    """The published study's table, with a column for each model."""
     columns: dict[str, dict[str, str]] = {}
     for s in main:
-        curves = {
-            "disruption": summary.disruption(s, "mean")[:, -1],
-            "median disruption": summary.median_disruption(s, "mean"),
-            "retained": summary.retained(s, "mean")[:, -1],
-            "along": summary.along(s, "mean"),
-            "pullback": summary.pullback(s),
-            "KL": s.of("kl", "mean").mean(0),
-            "KL, resample": s.of("kl", "resample").mean(0),
+        mean, resample = curves(s, "mean"), curves(s, "resample")
+        columns[s.size] = {
+            "L; half-depth": f"{s.blocks}; {half_depth(s)}",
+            **{name: mean[name].triple() for name in ("disruption", "retained", "along")},
+            "pullback": resample["pullback"].triple(),
+            "KL": mean["KL"].triple(),
+            "KL, resample": resample["KL"].triple(),
+            "KL, global, depth 0.25": curves(s, "global")["KL"].cell(s.landmarks[0]),
         }
-        columns[s.size] = {"L; half-depth": f"{s.blocks}; {summary.half_depth(s):.2f}"}
-        columns[s.size] |= {name: triple(s, curve) for name, curve in curves.items()}
-        columns[s.size]["KL, global, depth 0.25"] = number(
-            s.of("kl", "global").mean(0)[s.landmarks[0]]
-        )
     for s in robust:
-        curve = summary.disruption(s, "mean", "_no_massive")[:, -1]
-        columns.setdefault(s.size, {})["robust pass: disruption, no massive dims"] = triple(
-            s, curve
-        )
-        columns[s.size]["massive dims"] = ", ".join(map(str, s["massive_dims"]))
+        curve = Curve(s, summary.disruption(s, "mean", "_no_massive").final)
+        column = columns.setdefault(s.size, {})
+        column["robust pass: disruption, no massive dims"] = curve.triple()
+        column["massive dims"] = ", ".join(map(str, s["massive_dims"]))
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [{"": name} | {size: c.get(name, "–") for size, c in columns.items()} for name in names]
     about = f"Final-site values, under the mean ablation unless another is named. {AT_DEPTHS}"
-    return [doc.Paragraph(about), table(rows)]
+    notices = [doc.Notice(text) for s in main for text in warnings(s)]
+    return [doc.Paragraph(about), table(rows), *notices]
 
 
-def precision(s: Samples, low: Mapping[str, Any], high: Mapping[str, Any]) -> list[doc.Block]:
-    """P10: how far the bfloat16 means lie from the float32 ones, against the spread."""
+def precision(
+    s: Samples, low: Mapping[str, Tensor], high: Mapping[str, Tensor], min_count: int
+) -> list[doc.Block]:
+    """How far the bfloat16 means lie from the float32 ones, against the spread."""
     counts, spread = high["counts"].numpy(), s["spread"].mean(0)
 
     def gap(key: str) -> Array:
-        return np.asarray((low[key].double() - high[key].double()).square().sum(-1))
+        return np.asarray((low[key].double() - high[key].double()).square().sum(-1).numpy())
 
     ratios = stats.ratio(gap("means"), spread[:, None])  # [site, token]
-    curves = {"count-weighted": ratios @ counts / counts.sum()}
+    columns = {"count-weighted": ratios @ counts / counts.sum()}
+    columns["median token"] = np.median(ratios, axis=1)
     for least, most in BUCKETS:
-        inside = (least <= counts) & (counts < most)
-        name = f"counts in [{least}, {most:g}), n = {inside.sum()}"
-        curves[name] = stats.ratio(ratios @ inside, inside.sum())
-    weighted, overall = curves["count-weighted"][1:], stats.ratio(gap("global_mean"), spread)[1:]
+        if (inside := (least <= counts) & (counts < most)).any():
+            name = f"counts in [{least}, {most:g}), n = {inside.sum()}"
+            columns[name] = ratios[:, inside].mean(1)
+    weighted, overall = columns["count-weighted"][1:], stats.ratio(gap("global_mean"), spread)[1:]
     about = (
         f"Gap / E spread runs from {weighted.min():.2g} to {weighted.max():.2g} over the sites, "
         f"and is at most {overall.max():.2g} for the global mean. Sampling alone gives "
-        f"1/{Settings.min_count} = {1 / Settings.min_count} for a token seen that often."
+        f"1/{min_count} = {1 / min_count:.2g} for a token at the means' minimum count."
     )
     return [
         doc.Heading(str(s["model"])),
         doc.Paragraph(about),
-        by_site(curves, range(1, len(spread))),
+        by_site(columns, range(1, len(spread))),
     ]

@@ -1,5 +1,7 @@
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +11,7 @@ import torch
 from tokenizers import Tokenizer
 
 from qwen_lesion import qwen3
-from qwen_lesion.companions.patching import corpus, files, settings, stream
+from qwen_lesion.companions.patching import corpus, files, plots, settings, stages, stream
 from qwen_lesion.companions.patching.plan import Plan
 from qwen_lesion.prereg import Refusal
 from tests.patching.conftest import TEXTS, patching
@@ -17,17 +19,33 @@ from tests.studies import refused, snapshot
 
 
 def test_a_run_writes_every_summary_and_plot(done):
-    plots = {path.relative_to(done).as_posix() for path in done.rglob("*.png")}
-    heatmaps = {f"{n}_0.1M" for n in ("disruption", "disruption_no_massive", "retained", "repair")}
+    drawn = {path.relative_to(done).as_posix() for path in done.rglob("*.png")}
+    kinds = ("disruption", "disruption_no_massive", "retained", "repair", "followed")
+    heatmaps = {f"{kind}_0.1M" for kind in kinds}
     noise = ["disruption", "induced", "retained", "kl_context", "kl_random", "decomposition"]
     steer = [f"{n}_{g}_topic" for n in ("uptake", "retained", "final") for g in ("off", "on")]
-    assert plots == {
+    assert drawn == {
         *(f"{f}/{n}.png" for f in ("plots", "plots_robust") for n in [*heatmaps, "cross_size"]),
         *(f"plots_noise/{name}_0.1M.png" for name in noise),
         *(f"plots_steer/{name}_0.1M.png" for name in steer),
     }
     assert len(list(done.glob("*.md"))) == 6 and not list(done.rglob("unfinished*"))
     assert "before a patch is 0." in (done / "summary.md").read_text("utf-8")
+
+
+def test_the_precision_report_quotes_the_runs_own_minimum_count(done):
+    text = (done / "precision_check.md").read_text("utf-8")
+    assert "1/8 = 0.12 " in text and "1/500" not in text and "counts in [1, 100)" in text
+
+
+def test_an_archive_holds_its_arrays_and_no_other(tmp_path):
+    files.save(tmp_path / "a.npz", {"sq": torch.ones(2), "model": "name", "topics": ["a", "b"]})
+    with np.load(tmp_path / "a.npz", allow_pickle=False) as found:
+        assert {name: found[name].dtype.kind for name in found} == {
+            "sq": "f",
+            "model": "U",
+            "topics": "U",
+        }
 
 
 def test_an_interrupted_run_resumes_to_the_same_files(done, options, tmp_path, monkeypatch):
@@ -49,6 +67,19 @@ def test_an_interrupted_run_resumes_to_the_same_files(done, options, tmp_path, m
         np.testing.assert_equal(files.load(tmp_path / name), files.load(done / name))
     monkeypatch.setattr(qwen3, "load", lambda *_: pytest.fail("a finished run loaded its model"))
     assert patching(*command).status == 0
+
+
+def test_a_folder_of_version_0_1_opens_and_takes_a_further_stage(options, tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).with_name("released.tar.gz"), tmp_path, filter="data")
+    version = json.loads((tmp_path / "settings_0.1M.json").read_bytes())["means"]["version"]
+    before = {path: data for path, data in snapshot(tmp_path).items() if path.suffix != ".json"}
+    monkeypatch.setattr(stages.Run, "version", version)  # this test's model is made anew
+    monkeypatch.setattr(plots, "ablations", lambda _: {})
+    assert patching("analyze", tmp_path).status == 0
+    assert "in dimension " in (tmp_path / "summary.md").read_text("utf-8")
+    assert patching(*options, "--stages", "main", "robust", "--out", tmp_path).status == 0
+    assert snapshot(tmp_path).items() >= before.items()
+    assert "robust pass" in (tmp_path / "key_numbers.md").read_text("utf-8")
 
 
 def test_a_folder_refuses_other_settings_or_text(done, options, tmp_path):

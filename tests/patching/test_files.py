@@ -1,4 +1,4 @@
-"""The published layout (P14-P19), the identities (P27), and the arrays against transformers."""
+"""The published layout, the identities, and the arrays against transformers."""
 
 import random
 import re
@@ -74,12 +74,12 @@ def test_a_metrics_file_has_the_published_arrays_and_obeys_the_identities(done, 
 
     s = Samples("0.1M", a)
     for condition in names:
-        assert_allclose(diagonal(summary.retained(s, condition))[1:], 1, **CLOSE)
+        assert_allclose(diagonal(summary.retained(s, condition).pooled)[1:], 1, **CLOSE)
         assert_allclose(
-            diagonal(summary.parallel(s, condition)), s.injected(condition).mean(0), **CLOSE
+            diagonal(summary.parallel(s, condition)), s.injected(condition)[..., 0], **CLOSE
         )
-        assert summary.along(s, condition)[-1] == pytest.approx(1)
-    assert_allclose(diagonal(summary.disruption(s, "mean"))[1:], 1, **CLOSE)
+        assert summary.along(s, condition).final.pooled[-1] == pytest.approx(1)
+    assert_allclose(diagonal(summary.disruption(s, "mean").pooled)[1:], 1, **CLOSE)
 
 
 def test_both_kinds_of_noise_inject_as_much_and_grow_as_the_square(done):
@@ -201,7 +201,7 @@ def test_the_steering_vectors_and_rows_follow_their_rules(done, backwards, model
     assert (a["concept"].shape, a["vector_dot"].shape) == ((8, 12, S, S), (2, S, S))
     assert_allclose(diagonal(a["sq"][:, :6]), diagonal(a["sq"][:, 6:]), **CLOSE)
     for scale in a["scales"]:
-        assert_allclose(diagonal(summary.uptake(Samples("", a), scale))[1:], 1, **CLOSE)
+        assert_allclose(diagonal(summary.uptake(Samples("", a), scale).pooled)[1:], 1, **CLOSE)
 
     ids, [space] = backwards[a["doc"][7]][: a["T"][7] + 1], tokenizer.encode(" ").ids
     steered = reference.trace(other, ids, 2, (8 * v["vectors"][1, 2]).add).logits.log_softmax(0)

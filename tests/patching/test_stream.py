@@ -1,4 +1,4 @@
-"""P28: the cached, batched run and the means, against transformers with hooks."""
+"""The cached, batched run and the means, against transformers with hooks."""
 
 import numpy as np
 import pytest

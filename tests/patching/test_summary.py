@@ -1,11 +1,12 @@
-"""P20-P22 on numbers small enough to check by eye."""
+"""The metrics, on numbers small enough to check by eye."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from qwen_lesion.companions.patching import plots, summary
-from qwen_lesion.companions.patching.summary import Samples
+from qwen_lesion.companions.patching import carriers, plots, summary, texts
+from qwen_lesion.companions.patching.carriers import Few
+from qwen_lesion.companions.patching.summary import Metric, Samples
 from qwen_lesion.report import style
 
 NAN = np.nan
@@ -32,16 +33,32 @@ def s():
 
 
 def test_each_metric_is_a_ratio_of_means_and_undefined_cells_are_nan(s):
-    assert_allclose(summary.disruption(s, "mean"), [[NAN] * 3, [NAN, 1, 3 / 12], [NAN, NAN, 1]])
-    assert_allclose(summary.disruption(s, "global")[0], [NAN, 0, 0])
-    assert_allclose(summary.median_disruption(s, "mean"), [NAN, (2 / 4 + 1 / 8) / 2, 1])
-    assert_allclose(summary.retained(s, "mean"), [[NAN] * 3, [NAN, 1, -1 / 5], [NAN, NAN, 1]])
-    assert_allclose(summary.along(s, "mean"), [NAN, 2 / 3, 1])
-    assert_allclose(summary.induced(s, "mean"), [[NAN] * 3, [NAN, NAN, 1 / 12], [NAN] * 3])
-    assert_allclose(summary.repair(s, "mean", "mlp"), [[NAN] * 3, [NAN, NAN, -6 / 5], [NAN] * 3])
-    assert_allclose(summary.pullback(s), [2 / 10, 5 / 10, 14 / 10])
-    assert summary.half_depth(s) == 1
-    assert summary.half_depth(s.without([("1B", 9, 70)])) == 0.5
+    def table(*middle, last=1):
+        return [[NAN] * 3, [NAN, *middle], [NAN, NAN, last]]
+
+    assert_allclose(summary.disruption(s, "mean").pooled, table(1, 3 / 12))
+    assert_allclose(summary.disruption(s, "global").pooled[0], [NAN, 0, 0])
+    assert_allclose(summary.retained(s, "mean").pooled, table(1, -1 / 5))
+    assert_allclose(summary.along(s, "mean").final.pooled, [NAN, 2 / 3, 1])
+    assert_allclose(summary.induced(s, "mean").pooled, table(NAN, 1 / 12, last=NAN))
+    assert_allclose(summary.repair(s, "mean", "mlp").pooled, table(NAN, -6 / 5, last=NAN))
+    assert_allclose(summary.pullback(s).final.pooled, [2 / 10, 5 / 10, 14 / 10])
+    assert texts.half_depth(s) == "1.00 (1.00)"
+    assert texts.half_depth(s.without([("1B", 9, 70)])) == "0.50 (0.50)"
+
+
+def test_a_median_is_of_the_samples_own_ratios(s):
+    assert_allclose(summary.disruption(s, "mean").final.median, [NAN, (2 / 4 + 1 / 8) / 2, 1])
+    assert_allclose(summary.retained(s, "mean").final.median, [NAN, (1 / 1 - 2 / 4) / 2, 1])
+    assert Metric.of(np.array([[1.0], [2], [90], [0]]), np.array([[1], [1], [9], [0]])).median == 2
+
+
+def test_a_token_is_named_for_its_weight_and_not_for_being_common():
+    tokens = np.array([7] * 12 + [8] * 2 + list(range(20, 26)))
+    assert carriers.few(tokens, np.ones(20)) is None
+    assert carriers.few(tokens, np.where(tokens == 8, 27, 1)) == Few([8], 54 / 72)
+    assert carriers.few(tokens, np.where(tokens > 23, -12, 1)) == Few([24, 25], 24 / 42)
+    assert carriers.few(tokens, np.zeros(20)) is None
 
 
 def test_a_band_redraws_whole_documents():
@@ -54,7 +71,9 @@ def test_a_band_redraws_whole_documents():
         rows = np.concatenate([np.flatnonzero(doc == each) for each in drawn])
         curves.append(values[rows].mean(0) / below[rows].mean())
     expected = [values.mean(0) / below.mean(), *np.percentile(curves, [5, 95], axis=0)]
-    assert_allclose(summary.band(Samples("", {"doc": doc}), values, below), expected)
+    assert_allclose(
+        summary.band(Samples("", {"doc": doc}), Metric.of(values, below[:, None])), expected
+    )
 
 
 def test_a_logarithmic_axis_is_labelled_with_plain_numbers():
