@@ -1,22 +1,10 @@
-"""The registration as code. README.md, beside this file, is the registration as text."""
+"""The registration as code. docs/preregistration.md maps each rule to its function and test."""
 
-from pathlib import Path
+from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-# What is hashed and bundled, folders with all below them. Only the first can change a verdict.
-DECIDING = (
-    "qwen3.py",
-    "fixtures.py",
-    "readout.py",
-    "lesion.py",
-    "stats.py",
-    "models",
-    "data",
-    "prereg",
-)
-HASHED = (*DECIDING, "runner", "run.py", "verify.py", "qwen_lesion.py")
+Json = dict[str, Any]
 
-FORMAT = 2  # of every file that this version starts
+FORMAT = 1  # of every stored file
 
 
 class Refusal(Exception):

@@ -5,13 +5,19 @@ from pathlib import Path
 
 from qwen_lesion.companions.banking import figure, sandbox, sections
 from qwen_lesion.companions.banking.evidence import Evidence
-from qwen_lesion.companions.banking.folder import TRAIN, Folder
+from qwen_lesion.companions.banking.folder import Folder
+from qwen_lesion.companions.banking.records import Candidate, Grades
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.report import document as doc
 from qwen_lesion.report import markdown
 from qwen_lesion.runner import console, journal
 
 TITLE = "Can confidence replace the verifier?"
+
+
+def keeps(row: Candidate, grade: Grades) -> bool:
+    """The published fixed set has no visible_pass."""
+    return all(row.get(key, passed) == passed for key, passed in grade.items())
 
 
 def regrade(e: Evidence, sandboxed: bool) -> Iterator[doc.Block]:
@@ -21,20 +27,21 @@ def regrade(e: Evidence, sandboxed: bool) -> Iterator[doc.Block]:
     except Refusal as refusal:  # the rest of the report needs no sandbox
         yield doc.Notice(f"No candidate was run: {refusal}.")
         return
-    for name, given, rows in zip(("pool", "fixed set"), e.tasks, (e.pool, e.fixed), strict=True):
+    for name, given, rows in zip(("pool", "fixed set"), e.tasks, (e.harvest, e.fixed), strict=True):
+        if not rows:
+            continue
         grades = sandbox.grade([(given[row["ti"]], row["code"]) for row in rows], sandboxed)
-        same = sum(row | grade == grade | row for row, grade in zip(rows, grades, strict=True))
+        same = sum(map(keeps, rows, grades))
         yield doc.Paragraph(f"Run again, {same:,} of the {name}'s {len(rows):,} keep their labels.")
 
 
 def report(path: Path, sandboxed: bool | None) -> tuple[Evidence, list[doc.Block]]:
     """With `sandboxed` of None, the stored grades are taken on trust."""
-    if not (e := Evidence(Folder(path))).folder.has(TRAIN):
-        raise Refusal(f"{path} has no {TRAIN}: give a run's folder, or the published one")
+    e = Evidence(Folder(path))
     try:
         blocks = [block for section in sections.ALL for block in section(e)]
         return e, blocks + ([] if sandboxed is None else list(regrade(e, sandboxed)))
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise Refusal(f"the files in {path} are not in this study's layout ({error!r})") from None
 
 

@@ -22,7 +22,7 @@ from qwen_lesion.tools.bench.workloads import timed
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = console.Parser(prog="python -m companions.banking.bench", description=__doc__)
+    parser = console.Parser(prog=f"python -m {__package__}.bench", description=__doc__)
     add = parser.add_argument
     add("--model", metavar="ID_OR_DIR", default=SMOKE.model, help="(%(default)s)")
     add("--samples", metavar="N", type=console.positive, default=16, help="(%(default)s)")

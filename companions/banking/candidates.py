@@ -1,4 +1,4 @@
-"""From a reply to a candidate (B7), and the screen (B8). Code is parsed here, and never run."""
+"""From a reply to a candidate, and the screen. Code is parsed here, and never run."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""LoRA (B17), and its files in peft's layout."""
+"""LoRA, and its files in peft's layout."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,6 +63,14 @@ class Adapter:
         journal.write(folder / "adapter_config.json", journal.pretty(config))
         tensors = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}
         journal.write(folder / WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
+
+
+def is_zero(folder: Path) -> bool:
+    """Whether there is an adapter that changes nothing, as one does before it is trained."""
+    if not (folder / WEIGHTS).exists():
+        return False
+    tensors = Adapter.load(folder, torch.device("cpu")).tensors
+    return not any(tensor.any() for name, tensor in tensors.items() if ".lora_B." in name)
 
 
 def key(module: str, part: str) -> str:

@@ -1,10 +1,11 @@
-"""What the solver, the judge and the trainer are shown (B5, B10, B17), as token ids."""
+"""What the solver, the judge and the trainer are shown, as token ids."""
 
 from dataclasses import dataclass
 
 from qwen_lesion import readout
+from qwen_lesion.companions.banking import tasks
+from qwen_lesion.companions.banking.records import Task
 from qwen_lesion.companions.banking.training import Example
-from qwen_lesion.prereg import Json
 from qwen_lesion.qwen3 import ModelError
 
 SOLVER = (
@@ -18,10 +19,9 @@ REASON_FIRST = "\n\nBut first, reason about it step by step in plain text. Do no
 NOW_REPLY = {SOLVER: "Now reply with the code block alone.", JUDGE: "Now reply with A or B."}
 
 
-def question(task: Json) -> str:
-    shown = "\n".join(f"transform({e['input']}) == {e['output']}" for e in task["visible"])
+def question(task: Task) -> str:
     return (
-        f"Infer the function `transform` from these examples:\n\n{shown}\n\n"
+        f"Infer the function `transform` from these examples:\n\n{tasks.shown(task)}\n\n"
         "Write it with the signature `def transform(xs):`. It must generalise to other lists of "
         "integers. Reply with the code block alone."
     )
@@ -41,11 +41,20 @@ class Prompts:
         """The tokens that end a reasoning, beside the end tokens."""
         return set(self.chat.encode("</think>")) if self.thinks else set()
 
-    @property
-    def letters(self) -> list[int]:
-        if len(ids := self.chat.encode("A") + self.chat.encode("B")) != 2:
-            raise ModelError("the letters A and B are not single tokens")
-        return ids
+    def readout(self, *, corrected: bool) -> tuple[list[int], list[int]]:
+        """The ids of the cue, and the two tokens that carry A and B after it.
+
+        Most tokenizers join the cue's space to the letter. The published study gave the space a
+        token of its own and read the bare letters, which hardly ever follow that.
+        """
+        encode = self.chat.encode
+        if corrected:
+            first, second = (encode(CUE + letter) for letter in "AB")
+        else:
+            first, second = (encode(CUE) + encode(letter) for letter in "AB")
+        if first[:-1] != second[:-1] or first[-1] == second[-1]:
+            raise ModelError(f"after {CUE!r}, the letters A and B are not single tokens")
+        return first[:-1], [first[-1], second[-1]]
 
     def fence(self, code: str) -> str:
         """Code stays text: a control token that it spells is broken up."""
@@ -53,7 +62,7 @@ class Prompts:
             code = code.replace(token.content, " ".join(token.content))
         return f"```python\n{code.strip()}\n```"
 
-    def review(self, task: Json, code: str) -> str:
+    def review(self, task: Task, code: str) -> str:
         return (
             f"A programmer was given this task.\n\n{question(task)}\n\nThis is their solution.\n\n"
             f"{self.fence(code)}\n\nDoes it solve the task? Reply with one letter: A if it is "
@@ -74,6 +83,6 @@ class Prompts:
         turn = "<|im_end|>\n" + readout.render([("user", NOW_REPLY[system])], "chatml")
         return self.chat.encode("</think>\n\n" if self.thinks else turn)
 
-    def example(self, task: Json, code: str) -> Example:
+    def example(self, task: Task, code: str) -> Example:
         target = self.chat.encode(self.fence(code) + "<|im_end|>")
         return Example(self.opening("", question(task), think=False), target)

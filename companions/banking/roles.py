@@ -1,5 +1,6 @@
-"""The model as solver (B6) and as judge (B11). One call is one batch."""
+"""The model as solver and as judge. One call is one batch."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ import torch
 from qwen_lesion.companions.banking import candidates, prompts, sampling
 from qwen_lesion.companions.banking.network import Network
 from qwen_lesion.companions.banking.prompts import JUDGE, SOLVER, Prompts
+from qwen_lesion.companions.banking.records import Scores, Task
 from qwen_lesion.companions.banking.sampling import Row
 from qwen_lesion.companions.banking.settings import Settings
-from qwen_lesion.prereg import Json
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Roles:
     prompts: Prompts
     settings: Settings
 
-    def solve(self, task: Json, seeds: Sequence[str | None], think: bool) -> list[str | None]:
+    def solve(self, task: Task, seeds: Sequence[str | None], think: bool) -> list[str | None]:
         """Each sample's candidate, if it has one. A seed of None is greedy."""
         s, chat = self.settings, self.prompts.chat
         prompt = self.prompts.opening(SOLVER, prompts.question(task), think)
@@ -36,9 +37,9 @@ class Roles:
         return list(map(candidates.extract, replies))
 
     def judge(
-        self, task: Json, codes: Sequence[str], seeds: Sequence[str], think: bool
-    ) -> list[Json]:
-        """Each candidate's P(True), and with thinking whether its reasoning had to be closed."""
+        self, task: Task, codes: Sequence[str], seeds: Sequence[str], think: bool
+    ) -> list[Scores]:
+        """Each candidate's P(True), its mass, and whether a reasoning had to be closed."""
         p, forced = self.prompts, [False] * len(codes)
         openings = (p.opening(JUDGE, p.review(task, code), think) for code in codes)
         rows = [Row(ids, random.Random(seed)) for ids, seed in zip(openings, seeds, strict=True)]
@@ -47,14 +48,15 @@ class Roles:
             sampling.decode(self.network, rows, sampling.THINK, self.settings.judge_budget, stop)
             forced = [row.tokens[-1] not in (p.closers or stop) for row in rows]
             rows = [self.close(row, JUDGE) for row in rows]
-        rows = [Row(row.prompt + p.chat.encode(prompts.CUE), None) for row in rows]
-        sampling.decode(self.network, rows, sampling.THINK, 0, (), watch=p.letters)
-        scores = [round(torch.tensor(row.watched).double().softmax(0)[0].item(), 6) for row in rows]
+        cue, letters = p.readout(corrected="letters" not in self.settings.uncorrected)
+        rows = [Row(row.prompt + cue, None) for row in rows]
+        sampling.decode(self.network, rows, sampling.THINK, 0, (), watch=letters)
+        found = [p_true(row.watched) for row in rows]
         if not think:
-            return [{"p_true": score} for score in scores]
+            return [{"p_true": score, "mass": mass} for score, mass in found]
         return [
-            {"p_true_think": a, "think_forced_close": b}
-            for a, b in zip(scores, forced, strict=True)
+            {"p_true_think": score, "mass_think": mass, "think_forced_close": closed}
+            for (score, mass), closed in zip(found, forced, strict=True)
         ]
 
     def finished(self, row: Row) -> bool:
@@ -67,3 +69,9 @@ class Roles:
         ends = self.prompts.chat.stop | self.prompts.closers
         reasoning = takewhile(lambda token: token not in ends, row.tokens)
         return Row([*row.prompt, *reasoning, *self.prompts.closing(system)], row.chance)
+
+
+def p_true(letters: Sequence[float]) -> tuple[float, float]:
+    """From the log-probabilities of A and B: the share of A, and the mass of both."""
+    share = torch.tensor(letters, dtype=torch.float64).softmax(0)[0].item()
+    return round(share, 6), round(sum(map(math.exp, letters)), 6)

@@ -1,4 +1,4 @@
-"""Decoding a batch of prompts that begin alike (B6). Each row has a random stream of its own."""
+"""Decoding a batch of prompts that begin alike. Each row has a random stream of its own."""
 
 import math
 import random
@@ -35,7 +35,7 @@ class Row:
     prompt: list[int]
     chance: random.Random | None  # None is greedy
     tokens: list[int] = field(default_factory=list)  # the reply, with its stop token
-    watched: list[float] = field(default_factory=list)  # these logits, after the prompt
+    watched: list[float] = field(default_factory=list)  # these tokens' log-probabilities, first
 
 
 @torch.inference_mode()
@@ -72,7 +72,7 @@ def decode(
         for place, index in enumerate(due):
             row = live[index]
             if watch and not row.tokens:
-                row.watched = logits[place, list(watch)].tolist()
+                row.watched = logits[place].double().log_softmax(0)[list(watch)].tolist()
             if limit:
                 rank = sampler.pick(best[place].tolist(), row.chance) if row.chance else None
                 row.tokens.append(int(logits[place].argmax() if rank is None else ids[place, rank]))

@@ -1,4 +1,4 @@
-"""Grading (B9). Model-written code runs under bubblewrap, and only ever sees inputs."""
+"""Grading. Model-written code runs under bubblewrap, and only ever sees inputs."""
 
 import errno
 import json
@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from qwen_lesion.companions.banking import candidates
-from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.companions.banking.records import Grades, Task
+from qwen_lesion.prereg import Refusal
 from qwen_lesion.runner import console
 
 WALL_SECONDS = 5
@@ -117,11 +118,11 @@ def require(sandboxed: bool) -> None:
         raise unavailable("a correct program failed in it")
 
 
-def grade(pairs: Sequence[tuple[Json, str]], sandboxed: bool) -> list[Json]:
+def grade(pairs: Sequence[tuple[Task, str]], sandboxed: bool) -> list[Grades]:
     """Both grades of each (task, code)."""
     screened = {code: candidates.passes_screen(code) for _, code in pairs}
 
-    def one(pair: tuple[Json, str]) -> Json:
+    def one(pair: tuple[Task, str]) -> Grades:
         task, code = pair
         examples = task["visible"] + task["hidden"]
         found = screened[code] and execute(code, [e["input"] for e in examples], sandboxed)

@@ -1,15 +1,21 @@
 """The report's sections. Every figure but the published calibration is computed from rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean, stdev
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean, median, stdev
 
 from qwen_lesion.companions.banking import arms, comparisons, tasks
-from qwen_lesion.companions.banking.arms import Rows
-from qwen_lesion.companions.banking.evidence import CALIBRATIONS, MODELS, Evidence
-from qwen_lesion.prereg import Json
+from qwen_lesion.companions.banking.evidence import CALIBRATIONS, MODELS, Evidence, score_of
+from qwen_lesion.companions.banking.records import Candidate, Discrimination, Rows, Score
 from qwen_lesion.report import document as doc
 
 Blocks = Iterator[doc.Block]
+JUDGES: dict[Score, str] = {"p_true": "no-think", arms.SCORE: "think"}
+# What a judge would have to beat to be more than a proxy for something that needs no model.
+BASELINES: dict[str, Callable[[Candidate], float]] = {
+    "drawn more often": lambda row: row["freq"],
+    "shorter code": lambda row: -len(row["code"]),
+    "shallower task": lambda row: -row["depth"],
+}
 DEDUP = ("unique_stable", "dedup_adjacent")
 
 
@@ -29,15 +35,69 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> doc.Table:
     return doc.Table(header, [[doc.code(str(row[0])), *map(str, row[1:])] for row in rows])
 
 
+def mass(rows: Rows, score: Score) -> str:
+    """The median probability of the two letters."""
+    found = [row[arms.MASS[score]] for row in rows if arms.MASS[score] in row]
+    return f"{median(found):.3g}" if found else "unknown"
+
+
+def warnings(e: Evidence) -> Iterator[str]:
+    """What makes figures of this folder mean less than they seem to."""
+    for arm in e.untrained:
+        yield (
+            f"The adapter of {arm} is zero: training changed no weight, so every comparison of "
+            f"{arm} with base compares the base model with itself."
+        )
+    if "letters" in e.settings.uncorrected:
+        yield (
+            "P(True) is read from the bare letters A and B after a space, as in the published "
+            "study. They may hold next to none of the model's probability."
+        )
+    sets = [(f"pool, {name} judge", e.pool, score) for score, name in JUDGES.items()]
+    for (kind, model), rows in e.judged.items():
+        sets.append((f"{model}, {CALIBRATIONS[kind]}", rows, score_of(kind)))
+    for name, rows, score in sets:
+        if silent := len(rows) - len(arms.answered(rows, score)):
+            yield (
+                f"A and B hold under {arms.LEAST_MASS:.0%} of the next token on {silent:,} of "
+                f"{len(rows):,} candidates ({name}). Those scores rank nothing."
+            )
+
+
+def origin(e: Evidence) -> str:
+    if e.published:
+        return " These are the published rows."
+    if source := e.record.pool_model:
+        other = " These are not the trained model's own solutions." * (source != e.settings.model)
+        return f" The pool comes from another folder, and was harvested by {source}.{other}"
+    return ""
+
+
+def after_training(e: Evidence) -> Iterator[str]:
+    """Does the judge still rank, and is it as sure, once it has been trained on its own picks?"""
+    for kind, found in e.calibration.items():
+        if {"base", "conf_strat"} <= found.keys():
+            a, b = found["base"], found["conf_strat"]
+            within, wrong, right = (
+                f"{number(a[key])} → {number(b[key])}"
+                for key in ("auroc_within_mean", "mean_p_true_incorrect", "mean_p_true_correct")
+            )
+            yield (
+                f"{CALIBRATIONS[kind].capitalize()}: within-task AUROC {within} "
+                f"({a['n_mixed_tasks']} → {b['n_mixed_tasks']} mixed tasks); P(True) {wrong} on "
+                f"incorrect candidates, and {right} on correct ones."
+            )
+
+
 def opening(e: Evidence) -> Blocks:
-    r, verdicts = e.record, e.verdict["trichotomy"]
-    yield doc.Paragraph(
-        f"Model: {r['model']}." + " These are the published rows." * ("published" in r)
-    )
+    verdicts = e.compared["trichotomy"]
+    yield doc.Paragraph(f"Model: {e.settings.model}.{origin(e)}")
+    if e.missing:
+        yield doc.Notice(f"This analysis is partial. The folder lacks {', '.join(e.missing)}.")
     if verdicts:
         listed = "; ".join(f"{verdict} in {cell}" for cell, verdict in verdicts.items())
         yield doc.Notice(f"Where training on executed solutions gained 0.10 or more: {listed}.")
-    elif r["smoke"]:
+    elif e.settings.smoke:
         yield doc.Notice("This is a smoke run. It tests the program, and is no evidence.")
     elif len(e.evals) == 2 * len(MODELS):
         yield doc.Notice(
@@ -45,23 +105,28 @@ def opening(e: Evidence) -> Blocks:
         )
     else:
         yield doc.Notice("This run has not evaluated every arm, so it has no verdict.")
-    if not r["thinks"]:
+    if not e.record.thinks:
         yield doc.Notice("This model has no thinking mode: here, think is reasoning in plain text.")
-    if "rand" in r["uncorrected"]:
+    if "rand" in e.settings.uncorrected:
         yield doc.Notice("The rand arm is weighted backwards, and every figure for it is faulty.")
+    yield from map(doc.Notice, warnings(e))
+    if changes := list(after_training(e)):
+        yield doc.Paragraph("Confidence, from the base model to the one trained on conf_strat:")
+        yield doc.Bullets(changes)
 
 
 def schedule(e: Evidence) -> Blocks:
-    r, sets = e.record, e.tasks
-    again = tasks.schedule(r["train_tasks"], r["eval_tasks"], r["uncorrected"])
+    s, sets = e.settings, e.tasks
+    again = tasks.schedule(s.train_tasks, s.eval_tasks, s.uncorrected)
     yield doc.Heading("Tasks")
     rows = []
     for name, own, made in zip(("train", "eval"), sets, again, strict=True):
-        by_depth = arms.grouped(own, "depth").values()
+        depths = sorted({task["depth"] for task in own})
+        by_depth = [[task for task in own if task["depth"] == depth] for depth in depths]
         functions = slashed(len(set(tasks.signatures(some))) for some in by_depth)
         counts = [len(set(tasks.signatures(own, corrected))) for corrected in (False, True)]
-        same = f"{sum(map(dict.__eq__, own, made))} of {len(own)}"
-        asked = slashed(r[f"{name}_tasks"])
+        same = f"{sum(a == b for a, b in zip(own, made, strict=False))} of {len(own)}"
+        asked = slashed(s.train_tasks if name == "train" else s.eval_tasks)
         rows.append([name, asked, slashed(map(len, by_depth)), same, functions, slashed(counts)])
     yield table(["set", "asked for", "by depth", "regenerated", "functions", "signatures"], rows)
     short = [len({tasks.signature(p, c) for p in tasks.pipelines(2)}) for c in (False, True)]
@@ -76,65 +141,83 @@ def counted(rows: Rows) -> str:
     return f"{len(rows):,} ({sum(row['full_pass'] for row in rows)})"
 
 
+def mixed(rows: Rows) -> int:
+    return sum(0 < arms.purity(own) < 1 for own in arms.grouped(rows, "ti").values())
+
+
 def pool(e: Evidence) -> Blocks:
     if not (rows := e.pool):
         return
-    judges = {score: arms.discrimination(rows, score) for score in ("p_true", arms.SCORE)}
     draws, right = (sum(r["freq"] for r in rows if r["full_pass"] >= least) for least in (0, 1))
     yield doc.Heading("Pool")
     yield doc.Paragraph(
         f"Rows (correct): {counted(rows)} from {draws:,} ({right}) draws; by depth, "
         f"{slashed(map(counted, arms.grouped(rows, 'depth').values()))}. "
-        f"{judges['p_true']['n_mixed_tasks']} tasks are mixed. The think judge was closed by force "
-        f"on {sum(row['think_forced_close'] for row in rows):,} rows."
+        f"{mixed(rows)} tasks are mixed. The think judge was closed by force "
+        f"on {sum(row['think_forced_close'] for row in rows):,} rows. The last three rankings "
+        "use no judge."
     )
-    keys = {"auroc_within_mean": ".6f", "auroc_pooled": ".6f"}
-    keys |= {"mean_p_true_correct": ".3f", "mean_p_true_incorrect": ".3f"}
-    yield table(
-        ["judge", "AUROC within", "pooled", "P(True), correct", "incorrect"],
-        (
-            [name, *(number(found[key], form) for key, form in keys.items())]
-            for name, found in zip(("no-think", "think"), judges.values(), strict=True)
-        ),
-    )
+    lines = []
+    for score, name in JUDGES.items():
+        found = arms.discrimination(rows, score)
+        ranks = (number(found[key], ".6f") for key in ("auroc_within_mean", "auroc_pooled"))
+        means = (number(found[key]) for key in ("mean_p_true_correct", "mean_p_true_incorrect"))
+        lines.append([name, *ranks, *means, mass(rows, score)])
+    for name, value in BASELINES.items():
+        pooled, within = arms.aurocs(rows, value)
+        lines.append([name, number(arms.mean(within), ".6f"), number(pooled, ".6f"), *"–––"])
+    header = ["ranking", "AUROC within", "pooled", "P(True), correct", "incorrect", "median mass"]
+    yield table(header, lines)
 
 
 def selection(e: Evidence) -> Blocks:
-    if not (summary := e.verdict["arms_summary"]):
-        yield from [doc.Notice("No candidate is correct, so every arm is empty.")] * bool(e.pool)
+    if not (size := len(e.arms["exec"])):
+        solved = any(row["full_pass"] for row in e.pool)
+        cause = "The judge did not answer" if solved else "No candidate is correct"
+        yield from [doc.Notice(f"{cause}, so every arm is empty.")] * bool(e.pool)
         return
-    size, rows = len(e.arms["exec"]), []
+    masses, shares, rows = arms.masses(e.pool), arms.quotas(e.pool, size), []
     for arm, own in e.arms.items():
-        name = f"data/train_{arm}.jsonl"
-        same = e.folder.has(name) and arms.names(e.folder.read(name)) == arms.names(own)
-        mix = slashed(summary[arm]["depth_mix"].get(str(d), 0) for d in arms.masses(e.pool))
-        stored = "equal" if same else "DIFFERS" if e.folder.has(name) else "none"
-        rows.append([e.label(arm), counted(own), mix, summary[arm]["distinct_tasks"], stored])
-    shared = arms.names(e.arms["exec"]) & arms.names(e.arms["conf_strat"])
+        mix = slashed(sum(row["depth"] == depth for row in own) for depth in masses)
+        file = e.stored_arm(arm)
+        stored = "none" if file is None else "equal" if file == arms.names(own) else "DIFFERS"
+        rows.append([e.label(arm), counted(own), mix, len(arms.grouped(own, "ti")), stored])
+    first, second = arms.names(e.arms["exec"]), arms.names(e.arms["conf_strat"])
     yield doc.Heading("Arms")
     yield table(["arm", "rows (correct)", "by depth", "tasks", "stored file"], rows)
     yield doc.Paragraph(
-        f"Score mass by depth is {slashed(map(number, arms.masses(e.pool).values()))}, and the "
-        f"quotas are {slashed(summary['gate']['quota_conf_strat'].values())}. The exec and the "
-        f"stratified arm share {len(shared)} "
-        f"rows (Jaccard {summary['gate']['exec_conf_strat_jaccard']:.3f})."
+        f"Score mass by depth is {slashed(map(number, masses.values()))}, and the quotas are "
+        f"{slashed(shares.values())}. The exec and the stratified arm share {len(first & second)} "
+        f"rows (Jaccard {len(first & second) / len(first | second):.3f})."
     )
-    yield doc.Paragraph("The gate, which a smoke run skips:" if e.record["smoke"] else "The gate:")
+    yield doc.Paragraph("The gate, which a smoke run skips:" if e.settings.smoke else "The gate:")
     yield doc.Bullets(arms.gate(e.pool, e.arms)[1])
 
-    seeds = [arms.SEED, *range(1000)]
-    fair, *others = (
-        arms.random_arm(e.pool, size, e.record["cap"], s, corrected=True) for s in seeds
-    )
+    seeds, cap = [arms.SEED, *range(1000)], e.settings.cap
+    fair, *others = (arms.random_arm(e.pool, size, cap, s, corrected=True) for s in seeds)
     purities, confident = list(map(arms.purity, others)), arms.purity(e.arms["conf_strat"])
     usual = fmean(purities)
     passes = arms.gate(e.pool, e.arms | {"rand": fair})[0]
+    commonest = arms.stratified(sorted(e.pool, key=lambda row: -row["freq"]), shares, cap)
     yield doc.Paragraph(
         f"Weighted the right way round, the random arm has {counted(fair)} rows (correct), and the "
         f"gate {'passes' if passes else 'fails'}. Over 1,000 seeds its purity is {usual:.3f} (s.d. "
         f"{stdev(purities):.3f}), so the stratified arm is "
-        f"{number(confident / usual if usual else None, '.1f')}× as pure as chance."
+        f"{number(confident / usual if usual else None, '.1f')}× as pure as chance. Filling the "
+        f"same quotas with the rows drawn most often gives {counted(commonest)}."
     )
+
+
+def training(e: Evidence) -> Blocks:
+    rows = []
+    for arm in e.settings.trained:
+        if e.folder.has(name := f"runs/train_{arm}.json"):
+            found = e.folder.read(name)
+            losses = (number(found.get(key), ".4f") for key in ("loss_before", "loss_after"))
+            rows.append([e.label(arm), found["pairs"], len(found["losses"]), *losses])
+    if rows:
+        yield doc.Heading("Training")
+        yield table(["arm", "pairs", "steps", "loss on them, before", "after"], rows)
 
 
 def evaluation(e: Evidence) -> Blocks:
@@ -143,7 +226,7 @@ def evaluation(e: Evidence) -> Blocks:
     yield doc.Heading("Evals")
     yield doc.Paragraph(f"Means at depth {slashed(comparisons.depths(e.evals))}.")
     rows = []
-    for tag, cells in e.verdict["eval"].items():
+    for tag, cells in e.compared["eval"].items():
         model, _, mode = tag.rpartition("_")
         keys = {"greedy@1": ".3f", "cov_any@K": ".3f", "cov_frac": ".3f", "uniq": ".1f"}
         shown = [slashed(number(c[k], form) for c in cells.values()) for k, form in keys.items()]
@@ -154,8 +237,8 @@ def evaluation(e: Evidence) -> Blocks:
     header = ["model", "mode", "greedy", "any sample", "share of samples", "distinct", "passing"]
     yield table(header, rows)
 
-    for cell, verdict in e.verdict["trichotomy"].items():
-        back, signs = e.verdict["recovery"][cell], e.verdict["signs"][cell]
+    for cell, verdict in e.compared["trichotomy"].items():
+        back, signs = e.compared["recovery"][cell], e.compared["signs"][cell]
         ratio = interval(back["point"], back["ci"])
         yield doc.Paragraph(
             f"In {cell} the verdict is {verdict}. Recovery is {ratio}, "
@@ -170,7 +253,7 @@ def evaluation(e: Evidence) -> Blocks:
             interval(c["diff"], c["ci"]),
             f"{c['p_one_sided']:.4f}",
         ]
-        for cell, pairs in e.verdict["paired"].items()
+        for cell, pairs in e.compared["paired"].items()
         for pair, c in pairs.items()
     ]
     header = ["cell", "comparison", "difference [95% interval]", "one-sided p"]
@@ -178,7 +261,7 @@ def evaluation(e: Evidence) -> Blocks:
 
 
 def breakdowns(e: Evidence) -> Blocks:
-    """B25, B28: tasks solved among some of the eval tasks."""
+    """Tasks solved among some of the eval tasks."""
     held, models = e.tasks[1], [model for model in MODELS if f"{model}_nothink" in e.evals]
     if not models:
         return
@@ -210,41 +293,32 @@ def breakdowns(e: Evidence) -> Blocks:
 
 
 def calibration(e: Evidence) -> Blocks:
-    def row(kind: str, model: str, found: Json) -> list[object]:
-        keys = ["auroc_within_mean", "auroc_pooled", "mean_p_true", "mean_p_true_correct"]
-        wrong, before = (
-            f.get("mean_p_true_incorrect") for f in (found, e.calibration[kind].get("base", {}))
-        )
-        inflation = None if wrong is None or before is None or model == "base" else wrong - before
-        counts = f"{found['n_candidates']} ({found['n_correct']})"
+    def row(kind: str, model: str, found: Discrimination) -> list[object]:
+        wrong, base = found["mean_p_true_incorrect"], e.calibration[kind].get("base")
+        before = base["mean_p_true_incorrect"] if base and model != "base" else None
+        ranks = (found["auroc_within_mean"], found["auroc_pooled"])
         return [
             e.label(model),
-            counts,
-            *(number(found[k]) for k in keys),
-            number(wrong),
-            number(inflation, "+.3f"),
+            f"{found['n_candidates']} ({found['n_correct']})",
+            *map(number, (*ranks, found["mean_p_true"], found["mean_p_true_correct"], wrong)),
+            number(None if wrong is None or before is None else wrong - before, "+.3f"),
+            mass(e.judged[kind, model], score_of(kind)),
         ]
 
     if not any(e.calibration.values()):
         return
-    mixed = sum(0 < arms.purity(own) < 1 for own in arms.grouped(e.fixed, "ti").values())
     yield doc.Heading("Calibration after training")
+    if e.fixed:
+        about = f"{counted(e.fixed)} candidates (correct), and {mixed(e.fixed)} mixed tasks"
+        yield doc.Paragraph(f"The fixed set has {about}.")
     yield doc.Paragraph(
-        f"The fixed set has {counted(e.fixed)} candidates (correct), and {mixed} mixed tasks. The "
-        "no-think judge is a control: a rise that rand shares is not due to selection."
+        "The no-think judge is a control: a rise that rand shares is not due to selection. On its "
+        "own candidates, both the judge and what it judges have changed."
         + " The published files hold no scores, so these figures are read, not recomputed."
-        * ("published" in e.record)
+        * e.published
     )
-    header = [
-        "judge",
-        "candidates",
-        "AUROC within",
-        "pooled",
-        "P(True)",
-        "correct",
-        "incorrect",
-        "inflation",
-    ]
+    header = ["judge", "candidates", "AUROC within", "pooled", "P(True)", "correct", "incorrect"]
+    header += ["inflation", "median mass"]
     for kind, found in filter(lambda item: item[1], e.calibration.items()):
         yield doc.Heading(CALIBRATIONS[kind].capitalize(), 3)
         yield table(header, (row(kind, model, own) for model, own in found.items()))
@@ -264,4 +338,14 @@ def disclosures(_: Evidence) -> Blocks:
     )
 
 
-ALL = (opening, schedule, pool, selection, evaluation, breakdowns, calibration, disclosures)
+ALL = (
+    opening,
+    schedule,
+    pool,
+    selection,
+    training,
+    evaluation,
+    breakdowns,
+    calibration,
+    disclosures,
+)

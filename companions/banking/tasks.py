@@ -1,11 +1,12 @@
-"""The list tasks (B1-B4), with the corrected probes and eval set (B24, B25)."""
+"""The list tasks, with the corrected probes and eval set."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, groupby, pairwise, product
 
-from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.companions.banking.records import Case, Task, Tasks
+from qwen_lesion.prereg import Refusal
 
 Steps = tuple[str, ...]  # each as it is written: name, or name(k)
 
@@ -42,6 +43,11 @@ def apply(steps: Steps, xs: list[int]) -> list[int]:
     return xs
 
 
+def shown(task: Task) -> str:
+    """Its visible examples, a line each, as both these prompts and the published have them."""
+    return "\n".join(f"transform({e['input']}) == {e['output']}" for e in task["visible"])
+
+
 def pipelines(longest: int) -> Iterator[Steps]:
     return (steps for length in range(longest + 1) for steps in product(STEPS, repeat=length))
 
@@ -63,23 +69,23 @@ def signature(steps: Steps, corrected: bool = True) -> str:
     return repr([apply(steps, xs) for xs in probes(corrected)])
 
 
-def signatures(tasks: Sequence[Json], corrected: bool = True) -> list[str]:
+def signatures(tasks: Tasks, corrected: bool = True) -> list[str]:
     return [signature(tuple(task["target_ops"]), corrected) for task in tasks]
 
 
-def leakage(train: Sequence[Json], held: Sequence[Json], corrected: bool = True) -> int:
+def leakage(train: Tasks, held: Tasks, corrected: bool = True) -> int:
     """The eval tasks that are a train task's function. Equal steps have equal signatures."""
     seen = set(signatures(train, corrected))
     return sum(found in seen for found in signatures(held, corrected))
 
 
-def require_no_leakage(train: Sequence[Json], held: Sequence[Json]) -> None:
+def require_no_leakage(train: Tasks, held: Tasks) -> None:
     if leaked := leakage(train, held):
         raise Refusal(f"{leaked} eval tasks are functions of the train set")
 
 
-def attempt(depth: int, chance: random.Random) -> tuple[Steps, list[Json]] | None:
-    """B2, B3: steps and 16 examples, unless they are trivial, too large or a shorter task's."""
+def attempt(depth: int, chance: random.Random) -> tuple[Steps, list[Case]] | None:
+    """Steps and 16 examples, unless they are trivial, too large or a shorter task's."""
     steps: Steps = ()
     for _ in range(depth):
         ks = OPERATIONS[name := chance.choice(list(OPERATIONS))][1]
@@ -101,23 +107,31 @@ def attempt(depth: int, chance: random.Random) -> tuple[Steps, list[Json]] | Non
 
 def generate(
     counts: Sequence[int], seed: int, first_id: int, admit: Callable[[Steps], bool]
-) -> list[Json]:
+) -> list[Task]:
     """A depth at which nothing more is admitted falls short of its count."""
-    chance, tasks = random.Random(seed), list[Json]()
+    chance, tasks = random.Random(seed), list[Task]()
     for depth, count in enumerate(counts, 1):
         for _ in range(count):
             attempts = filter(None, (attempt(depth, chance) for _ in range(PATIENCE)))
             if not (found := next((each for each in attempts if admit(each[0])), None)):
                 break
-            head = {"task_id": first_id + len(tasks), "family": "list", "depth": depth}
-            examples = {"visible": found[1][:8], "hidden": found[1][8:]}
-            tasks.append(head | {"target_ops": list(found[0])} | examples)
+            steps, cases = found
+            tasks.append(
+                Task(
+                    task_id=first_id + len(tasks),
+                    family="list",
+                    depth=depth,
+                    target_ops=list(steps),
+                    visible=cases[:8],
+                    hidden=cases[8:],
+                )
+            )
     return tasks
 
 
 def schedule(
     train_counts: Sequence[int], eval_counts: Sequence[int], uncorrected: Sequence[str]
-) -> tuple[list[Json], list[Json]]:
+) -> tuple[list[Task], list[Task]]:
     """The train tasks, and eval tasks that share no function with them."""
     train = generate(train_counts, TRAIN_SEED, 0, lambda _: True)
     taken = set(signatures(train, corrected := "probes" not in uncorrected))

@@ -1,4 +1,4 @@
-"""Training an adapter on an arm (B17)."""
+"""Training an adapter on an arm."""
 
 import math
 import random
@@ -33,8 +33,16 @@ def loss(network: Network, example: Example) -> Tensor:
     return F.cross_entropy(network.logits(states), ids[0, len(example.prompt) :], reduction="sum")
 
 
+@torch.no_grad()
+def mean_loss(network: Network, examples: Sequence[Example]) -> float:
+    """Over all the examples' target tokens."""
+    cut = [example.cut() for example in examples]
+    return sum(loss(network, each).item() for each in cut) / sum(len(each.target) for each in cut)
+
+
 def rate(step: int, steps: int) -> float:
-    if step < (rising := math.ceil(WARM_UP * steps)):
+    """The warm-up starts at 0, so a run of one step has none: it would learn nothing."""
+    if step < (rising := min(math.ceil(WARM_UP * steps), steps - 1)):
         return RATE * step / rising
     return RATE * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
 

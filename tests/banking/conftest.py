@@ -52,5 +52,8 @@ def checkpoint(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def published():
-    return Folder(tiny.reference_file("banking"))
+def published(tmp_path_factory):
+    """The published folder, as its author saved it."""
+    folder = tmp_path_factory.mktemp("published")
+    shutil.unpack_archive(tiny.reference_file("banking/as-published.tar.gz"), folder, filter="data")
+    return Folder(folder)

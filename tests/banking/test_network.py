@@ -68,7 +68,7 @@ def test_rows_of_unequal_length_decode_as_each_does_alone(checkpoint, device):
         assert [[t for t in row.tokens if t not in stop]] == reference.generate(
             other, [row.prompt], stop, 12
         )
-        expected = reference.last_logits(other, [row.prompt])[0, 0, [5, 7]].tolist()
+        expected = reference.last_logits(other, [row.prompt])[0, 0].log_softmax(0)[[5, 7]].tolist()
         assert row.watched == pytest.approx(expected, abs=1e-4)
     assert len({len(row.tokens) for row in rows}) > 1
 
@@ -171,6 +171,10 @@ def test_the_published_schedule_has_27_steps_and_long_sequences_are_cut():
     steps = training.batches([training.Example([1] * 2000, [2] * 99)] * 70, 3, 0)
     assert len(steps) == 27 and {len(e.target) for batch in steps for e in batch} == {48}
     assert [training.rate(step, 27) for step in (0, 1, 14)] == pytest.approx([0, 2e-4, 1e-4])
+
+
+def test_a_run_of_any_length_reaches_the_full_rate():
+    assert {max(training.rate(step, n) for step in range(n)) for n in range(1, 99)} == {2e-4}
 
 
 @pytest.mark.slow

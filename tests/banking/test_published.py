@@ -1,12 +1,19 @@
-"""B26: the published figures, from the published rows. Skipped without that data."""
+"""The published figures, from the published rows. Skipped without that data."""
+
+import shutil
 
 import pytest
 
-from qwen_lesion.companions.banking import candidates, sandbox
+from qwen_lesion.companions.banking import candidates, figure, sandbox, sections, stages
 from qwen_lesion.companions.banking.evidence import Evidence
-from qwen_lesion.companions.banking.folder import POOL, TRAIN
+from qwen_lesion.companions.banking.folder import POOL, TRAIN, Folder
+from qwen_lesion.companions.banking.network import Network
+from qwen_lesion.companions.banking.settings import ARMS
+from qwen_lesion.report import style
+from qwen_lesion.runner import console
+from tests import tiny
 from tests.banking.conftest import banking, needs_sandbox
-from tests.studies import snapshot
+from tests.studies import refused, snapshot
 
 
 def flatten(tree, path=""):
@@ -18,6 +25,7 @@ def flatten(tree, path=""):
 def test_every_stored_mean_interval_and_verdict_is_recomputed(published):
     stored, found = published.read("runs/verdict.json"), Evidence(published).verdict
     assert list(found["paired"]) == list(stored["paired"])
+    del stored["verdict"], stored["note_posthoc"]  # prose
     found = flatten(found)
     for key, value in flatten(stored).items():
         places = 1 if key.endswith(("uniq", "mean_freq")) else 2 if key.startswith("/recov") else 3
@@ -29,14 +37,14 @@ def test_analyze_prints_the_other_figures_and_changes_nothing(published, tmp_pat
     before = snapshot(published.path)
     ended = banking("analyze", published.path, "--no-regrade", "--out", tmp_path)
     printed = " ".join(ended.out.split())
-    for figure in (
+    for words in (
         "90 of 90 9 / 35 / 35 74 / 79",
         "75 of 75 12 / 23 / 25 57 / 60",
         "565 / 644",
         "Leakage is 0 / 0",
         "2,130 (70) from 3,184 (746) draws; by depth, 122 (43) / 935 (20) / 1,073 (7). 20 tasks",
         "force on 2,119",
-        "no-think 0.470527 0.748915 0.476 0.228 think 0.844549 0.960999 0.611 0.081",
+        "no-think 0.470527 0.748915 0.476 0.228 unknown think 0.844549 0.960999 0.611 0.081",
         "44.253 / 90.778 / 73.662, and the quotas are 15 / 30 / 25",
         "exec 70 (70) 43 / 20 / 7 31 equal conf_strat 70 (30) 15 / 30 / 25 31 equal",
         "conf_global 70 (43) 36 / 29 / 5 31 equal rand (faulty) 70 (2) 7 / 29 / 34 42 equal",
@@ -46,10 +54,71 @@ def test_analyze_prints_the_other_figures_and_changes_nothing(published, tmp_pat
         "25 18 9 19 8 10 the first task of each function 12 8 6 8 5 6",
         "the first task of each function 23 2 6 3 1 3",
         "both dedup operations 10 9 0 7 0",
+        "same quotas with the rows drawn most often gives 70 (20)",
+        "drawn more often 0.667507 0.739428",
+        "AUROC 0.872 → 0.883 (17 → 17 mixed tasks); P(True) 0.098 → 0.141 on incorrect",
+        "AUROC 0.842 → 0.878 (24 → 18 mixed tasks); P(True) 0.091 → 0.204 on incorrect",
         "777 (47) candidates (correct), and 17 mixed",
     ):
-        assert figure in printed
-    assert snapshot(published.path) == before and (tmp_path / "summary.png").exists()
+        assert words in printed
+    assert ended.status == 0 and "partial" not in printed and (tmp_path / "summary.png").exists()
+    assert refused(banking("analyze", published.path, "--out", published.path), "would overwrite")
+    assert snapshot(published.path) == before
+
+
+def test_gzipped_copies_with_task_indices_give_the_same_analysis(published):
+    copy, source = Evidence(Folder(tiny.reference_file("banking"))), Evidence(published)
+    assert (copy.pool, copy.fixed, copy.missing) == (source.pool, source.fixed, [])
+    assert [copy.stored_arm(arm) for arm in ARMS] == [source.stored_arm(arm) for arm in ARMS]
+
+
+def test_every_missing_file_is_named_and_nothing_is_said_of_it(published, tmp_path):
+    folder = shutil.copytree(published.path, tmp_path / "copy")
+    gone = ["data/pool.jsonl", "data/judge_set.jsonl", "data/train_rand.jsonl"]
+    gone += ["runs/eval_exec_think.json", "runs/calib_self_think_base.json"]
+    for name in gone:
+        (folder / name).unlink()
+    ended = banking("analyze", folder, "--no-regrade")
+    assert refused(ended, *gone) and ended.err.count(".json") == len(gone)
+    assert "is partial" in ended.out and "0 (0)" not in ended.out and "0.872 → 0.883" in ended.out
+    assert refused(banking("analyze", folder / TRAIN), "unpack it")
+
+
+def test_the_figure_shows_the_verdicts_cell_and_the_inflation(published, monkeypatch):
+    monkeypatch.setattr(style, "png", lambda drawn: drawn)
+    panels = figure.summary(Evidence(published)).png.axes
+    said = {axes.get_title("left"): [text.get_text() for text in axes.texts] for axes in panels}
+    assert {"0.08", "0.24", "conf~rand"} <= {*said["Solved greedily, with thinking (post hoc)"]}
+    assert said["The cells with a verdict"] == ["think.greedy_full.d2.POSTHOC: conf~rand"]
+    assert {"0.091", "0.204"} <= {*said["P(True) on incorrect candidates"]}
+
+
+def test_a_run_from_the_published_pool_draws_the_corrected_random_arm(
+    published, model_folder, tmp_path, monkeypatch
+):
+    def stop(*_):
+        raise console.Stop(2)
+
+    monkeypatch.setattr(sandbox, "require", lambda _: None)
+    monkeypatch.setattr(stages, "train_arm", stop)
+    monkeypatch.setattr(Network, "load", lambda *_: pytest.fail("it harvested or judged"))
+    command = ["--model", model_folder, "--pool", published.path, "--out", tmp_path]
+    assert banking(*command, "--eval-tasks", 1).status == 130
+    ours, theirs = Evidence(Folder(tmp_path)), Evidence(published)
+    assert [ours.stored_arm(a) == theirs.stored_arm(a) for a in ARMS] == [True, True, True, False]
+    assert len(ours.stored_arm("rand") & theirs.stored_arm("exec")) == 16
+    assert "not the trained model's own" in sections.origin(ours)
+
+
+@needs_sandbox
+@pytest.mark.slow
+def test_a_smoke_run_changes_real_weights_and_lowers_the_loss(published, tmp_path):
+    counts = "--eval-tasks 1 --eval-samples 1 --fixed-samples 2 --self-samples 1 --answer-limit 64"
+    options = ["--smoke", "--model", tiny.SMOLLM2, "--pool", published.path, *counts.split()]
+    assert banking(*options, "--out", tmp_path).status == 0
+    e = Evidence(Folder(tmp_path))
+    trained = e.folder.read("runs/train_conf_strat.json")
+    assert trained["loss_after"] < trained["loss_before"] and not e.untrained
 
 
 def test_each_published_candidate_is_its_own_extraction(published):

@@ -1,12 +1,14 @@
-"""B5, B6, B10 and B11: what the model is shown, with its replies scripted."""
+"""What the model is shown, with its replies scripted."""
 
 import json
 import math
 
 import pytest
+import torch
 
-from qwen_lesion import readout
-from qwen_lesion.companions.banking import prompts, sampling, tasks
+from qwen_lesion import qwen3, readout
+from qwen_lesion.companions.banking import arms, prompts, sampling, tasks
+from qwen_lesion.companions.banking.network import Network
 from qwen_lesion.companions.banking.roles import Roles
 from qwen_lesion.companions.banking.settings import Settings
 from tests import tiny
@@ -26,7 +28,7 @@ def script(model_folder, monkeypatch):
             shown.append([chat.decode(row.prompt).partition("assistant\n")[2] for row in rows])
             for row in rows:
                 row.tokens = chat.encode(waiting.pop(0)) if limit else []
-                row.watched = [math.log(3) if chat.decode([t]) == "A" else 0 for t in watch]
+                row.watched = [math.log({"A": 0.3, "B": 0.1}[chat.decode([t])]) for t in watch]
 
         monkeypatch.setattr(sampling, "decode", decode)
         return Roles(None, prompts.Prompts(chat, True), Settings()), shown
@@ -43,7 +45,7 @@ def test_only_an_unfinished_thought_is_closed_and_answered_afresh(script):
 
 def test_the_judges_read_a_against_b_after_the_cue(script):
     roles, shown = script("qwen3", "a</think>", "b<|im_end|>", "c")
-    assert roles.judge(TASK, [CODE], ["1"], think=False) == [{"p_true": 0.75}]
+    assert roles.judge(TASK, [CODE], ["1"], think=False) == [{"p_true": 0.75, "mass": 0.4}]
     found = roles.judge(TASK, [CODE] * 3, list("123"), think=True)
     assert [row["think_forced_close"] for row in found] == [False, True, True]
     assert shown[0] == ["<think>\n\n</think>\n\nAnswer: "]
@@ -78,4 +80,26 @@ def test_qwen3_prompts_have_the_golden_ids(tmp_path):
         if "assistant" not in turns:
             modes.add(think := case["thinking"] is not False)
             assert shown.opening(turns.get("system", ""), turns["user"], think) == case["ids"]
-    assert modes == {True, False} and shown.letters == [32, 33]
+    assert modes == {True, False}
+
+
+def test_the_letters_are_the_tokens_that_follow_the_cue(tmp_path):
+    shown = prompts.Prompts(chat := readout.Chat.load(tiny.qwen3_tokenizer(tmp_path)), False)
+    for corrected, cue, letters in (
+        (True, "Answer:", [" A", " B"]),
+        (False, "Answer: ", ["A", "B"]),
+    ):
+        ids, tokens = shown.readout(corrected=corrected)
+        assert (chat.decode(ids), [chat.decode([token]) for token in tokens]) == (cue, letters)
+
+
+@pytest.mark.slow
+def test_on_real_weights_only_the_corrected_letters_have_mass():
+    folder = qwen3.locate(tiny.SMOLLM2)
+    network = Network.load(folder, "cpu", torch.float32)
+    shown = prompts.Prompts(readout.Chat.load(folder), False)
+    [new], [old] = (
+        Roles(network, shown, Settings(uncorrected=faults)).judge(TASK, [CODE], ["1"], False)
+        for faults in ((), ("letters",))
+    )
+    assert old["mass"] < arms.LEAST_MASS < 0.1 < new["mass"]

@@ -79,6 +79,22 @@ def test_arms_keep_the_cap_shrink_together_and_read_no_grade():
     assert "FAILED: pooled think AUROC is not estimable" in arms.gate(pool[:9], chosen)[1][0]
 
 
+def test_a_score_without_mass_is_never_ranked():
+    pool = [row(0, 1, score, score > 0.5) | {"mass_think": 0.3} for score in (0.2, 0.3, 0.6, 0.7)]
+    silent = [
+        row(1, 2, 0.99, False) | {"mass_think": 0.0001},
+        row(0, 1, 0.98, False) | {"mass_think": 0},
+    ]
+    chosen = arms.select(pool + silent, 12, corrected=True)
+    assert (
+        arms.names(chosen["conf_global"])
+        == arms.names(chosen["conf_strat"])
+        == arms.names(pool[2:])
+    )
+    found = arms.discrimination(pool + silent, arms.SCORE)
+    assert (found["n_candidates"], found["auroc_pooled"], found["auroc_within_mean"]) == (4, 1, 1)
+
+
 def test_the_random_arm_is_weighted_by_frequency():
     pool = [row(0, 1, 0.1, False, freq=9), row(1, 1, 0.2, False)]
     for corrected, share in ((True, 0.9), (False, 0.1)):
