@@ -195,10 +195,13 @@ def meta_d(nr_s1: ArrayLike, nr_s2: ArrayLike, pad: float = 0.0) -> MetaD:
     def expected(parameters: Array) -> Array:
         """Counts given meta-d′ and, for each response, the log gaps between its criteria."""
         means = parameters[0] * (np.array([-0.5, 0.5]) - criterion / d)
-        edges = np.pad(np.exp(parameters[1:]).reshape(2, -1).cumsum(1), [(0, 0), (1, 0)])
-        distance = edges - np.outer(means, [-1, 1])[:, :, None]
-        beyond = np.vectorize(math.erfc)(distance / math.sqrt(2))
-        return np.ravel(-np.diff(beyond, append=0) / beyond[:, :, :1] * totals)
+        edges = np.zeros(counts.shape[1:])
+        edges[:, 1:] = np.exp(parameters[1:]).reshape(2, -1).cumsum(1)
+        distance = (edges - np.outer(means, [-1, 1])[:, :, None]) / math.sqrt(2)
+        beyond = np.reshape([math.erfc(x) for x in distance.flat], counts.shape)
+        between = beyond.copy()
+        between[:, :, :-1] -= beyond[:, :, 1:]
+        return np.ravel(between / beyond[:, :, :1] * totals)
 
     seen = counts.ravel()
     parameters = np.r_[d, np.full(2 * counts.shape[2] - 2, -1.0)]

@@ -6,7 +6,7 @@ A claim is met only where its whole interval meets the bar. Missed means not sho
 from typing import NamedTuple
 
 from qwen_lesion.prereg.conclude import ladder
-from qwen_lesion.prereg.conclude.intervals import bounded, estimate, high, low, show
+from qwen_lesion.prereg.conclude.intervals import bounded, high, low, show
 from qwen_lesion.prereg.conclude.records import LadderFigures, ReadoutControl
 from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.stats import Interval
@@ -77,12 +77,13 @@ def readout(found: LadderFigures, protocol: Protocol) -> Finding:
 
 
 def every_lesion(found: LadderFigures, protocol: Protocol) -> Finding:
+    """S52. On its estimate alone, a lesion just under the bar would pass half the time."""
     bar, indices = protocol["ladder"]["tracks_index"], found["per_lesion"]
     if None in indices:
         return Finding(False, f"Lesion {indices.index(None) + 1} has no stable index of its own.")
-    weakest = min(indices, key=estimate)
-    reason = f"The lowest index of one lesion is {show(weakest)}; its estimate must reach {bar}."
-    return Finding(estimate(weakest) >= bar, reason, weakest)
+    weakest = min(indices, key=low)
+    reason = f"The weakest lesion's own index is {show(weakest)}, and must lie at {bar} or above."
+    return Finding(low(weakest) >= bar, reason, weakest)
 
 
 def reversed_scale(found: LadderFigures, protocol: Protocol) -> Finding:
