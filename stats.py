@@ -132,7 +132,7 @@ def weighted_auroc(
     heaviest = float(weights.max(initial=0))
     if len(weights) != len(scores) or weights.min(initial=0) < 0 or not math.isfinite(heaviest):
         raise ValueError("weights must have one row for each score, and be finite and not negative")
-    if weights.dtype != np.int32 or heaviest * len(weights) >= 2**30:  # where sums could overflow
+    if weights.dtype != np.int32 or heaviest * len(weights) >= 2**16:  # pairs could overflow
         weights = weights.astype(float)
     stratum = np.zeros(len(scores)) if strata is None else _groups(strata, "strata", len(scores))
     wins, pairs = np.zeros((2, weights.shape[1]))
@@ -145,8 +145,8 @@ def weighted_auroc(
         lowest = np.zeros((1 + len(negatives), weights.shape[1]), weights.dtype)
         np.cumsum(weights[negatives], axis=0, out=lowest[1:])  # [k]: the k lowest negatives' weight
         own, twice_beaten = weights[positives], lowest[below] + lowest[not_above]
-        wins += np.einsum("id,id->d", own, twice_beaten, dtype=float) / 2
-        pairs += own.sum(0) * lowest[-1]
+        wins += np.einsum("id,id->d", own, twice_beaten) / 2
+        pairs += own.sum(0, dtype=own.dtype) * lowest[-1]
     return np.asarray(wins / np.where(pairs > 0, pairs, np.nan))
 
 

@@ -8,7 +8,7 @@ rows -> table.py                              every condition and task
 
 from functools import partial
 
-from qwen_lesion.prereg.conclude import answer, bootstrap, figures, hypotheses, ladder, rungs
+from qwen_lesion.prereg.conclude import answer, bootstrap, figures, hypotheses, ladder, rungs, table
 from qwen_lesion.prereg.conclude.answer import headline as headline
 from qwen_lesion.prereg.conclude.bootstrap import Draws
 from qwen_lesion.prereg.conclude.checks import checks, widened
@@ -25,7 +25,6 @@ from qwen_lesion.prereg.conclude.records import (
     Table,
     Verdicts,
 )
-from qwen_lesion.prereg.conclude.table import table
 from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.prereg.measure.rows import Evidence, Sample
 
@@ -34,14 +33,15 @@ def analyse(
     lesions: Evidence, second: Evidence | None, protocol: Protocol, failed_gate: str | None
 ) -> Analysis:
     """S23: the second family stands beside the lesions, never among them."""
-    found = measure(lesions, protocol)
+    cells, found = measure(lesions, protocol)
     other: SecondFamily | None = None
     other_checks = None
     if second is not None:
-        other = {**measure(second, protocol), "table": _table(second, protocol)}
+        other_cells, other_figures = measure(second, protocol)
+        other = {**other_figures, "table": other_cells}
         other_checks = _checks(second, other, protocol)
     return {
-        "table": _table(lesions, protocol),
+        "table": cells,
         "figures": found,
         "second_family": other,
         "checks": _checks(lesions, found, protocol),
@@ -78,7 +78,9 @@ def verdicts(found: Analysis, protocol: Protocol, failed_gate: str | None) -> Ve
 
 def describe(sample: Sample, protocol: Protocol) -> tuple[Table, Checks]:
     """Dev figures resample problems only (S36)."""
-    return table(sample, protocol, resample_lesions=False), checks(sample, protocol)
+    blocks = bootstrap.blocks(sample, protocol, resample_lesions=False)
+    means = fill(partial(table.statistics, sample), blocks, protocol["bootstrap"])
+    return table.table(sample, means, protocol), checks(sample, protocol)
 
 
 def signal(sample: Sample, protocol: Protocol) -> dict[str, Signal]:
@@ -99,18 +101,33 @@ def signal(sample: Sample, protocol: Protocol) -> dict[str, Signal]:
     return fill(block, blocks, protocol["bootstrap"])
 
 
-def measure(evidence: Evidence, protocol: Protocol) -> Figures:
-    """Everything that the verdicts rest on."""
+def measure(evidence: Evidence, protocol: Protocol) -> tuple[Table, Figures]:
+    """The table and all that the verdicts rest on, from one pass over each sample's draws."""
     sample, repair, rule = evidence.sample, evidence.repair, protocol["bootstrap"]
     blocks = partial(bootstrap.blocks, protocol=protocol, resample_lesions=True)
-    effects = fill(partial(figures.effects, sample, protocol["target"]), blocks(sample), rule)
-    effects["specificity"] = figures.settled(effects["specificity"], protocol)
-    return {
+    means, effects, fixed = fill(
+        lambda draws: (
+            table.statistics(sample, draws),
+            figures.effects(sample, protocol["target"], draws),
+            ladder.block(evidence, protocol, draws),
+        ),
+        blocks(sample),
+        rule,
+    )
+    repair_means, repaired = fill(
+        lambda draws: (table.statistics(repair, draws), figures.repair(repair, draws)),
+        blocks(repair),
+        rule,
+    )
+    # Both samples have healthy rows, and the full one's are kept.
+    cells = table.table(repair, repair_means, protocol) | table.table(sample, means, protocol)
+    return cells, {
         "lesions": len(sample.conditions["targeted"].correct),
         **effects,
-        "repair": fill(partial(figures.repair, repair), blocks(repair), rule),
+        "specificity": figures.settled(effects["specificity"], protocol),
+        "repair": repaired,
         "observer_valid": evidence.observer_valid,
-        "ladder": ladder.measure(evidence, blocks(sample, resample_lesions=False), protocol),
+        "ladder": ladder.settled(*fixed, protocol),
     }
 
 
@@ -165,12 +182,6 @@ def _withheld(status: Outcome, reason: str, shown: Metrics, given: Answer) -> Ve
         "positive_result": hypotheses.verdict(status, reason),
         "answer": given,
     }
-
-
-def _table(evidence: Evidence, protocol: Protocol) -> Table:
-    """Where both samples have a condition, as they have healthy, the full one gives it."""
-    repair = table(evidence.repair, protocol, resample_lesions=True)
-    return repair | table(evidence.sample, protocol, resample_lesions=True)
 
 
 def _checks(evidence: Evidence, registered: Figures, protocol: Protocol) -> Checks:

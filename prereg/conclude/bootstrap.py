@@ -5,7 +5,7 @@ estimate. `average` then applies the resampled members.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +22,7 @@ BLOCK = 500  # draws in memory at once; no figure depends on it
 class Problems:
     items: Array  # positions in the sample
     weights: Array  # [items, 1 + draws]
+    aurocs: dict[bytes, Array] = field(default_factory=dict)  # equal rows are ranked only once
 
     @cached_property
     def shares(self) -> Array:
@@ -155,7 +156,14 @@ def drop(healthy: Array, values: Array, problems: Problems) -> Array:
 def auroc(rows: Rows, problems: Problems, strata: Array | None = None) -> Array:
     """How well each member's confidence predicts its own right answers (within these strata)."""
     pairs = zip(rows.confidence[:, problems.items], rows.correct[:, problems.items], strict=True)
-    return np.array([stats.weighted_auroc(*pair, problems.weights, strata) for pair in pairs])
+    if strata is not None:
+        return np.array([stats.weighted_auroc(*pair, problems.weights, strata) for pair in pairs])
+    found = []
+    for confidence, correct in pairs:
+        if (key := confidence.tobytes() + correct.tobytes()) not in problems.aurocs:
+            problems.aurocs[key] = stats.weighted_auroc(confidence, correct, problems.weights)
+        found.append(problems.aurocs[key])
+    return np.array(found)
 
 
 def probe_auroc(healthy: Rows, rows: Rows, problems: Problems) -> Array:

@@ -5,36 +5,23 @@ that share a cluster are not independent, and are drawn together.
 """
 
 from collections.abc import Iterable
-from functools import partial
 
 import numpy as np
 
 from qwen_lesion import stats
 from qwen_lesion.prereg.conclude import bootstrap, figures
 from qwen_lesion.prereg.conclude.bootstrap import Draws, Problems
-from qwen_lesion.prereg.conclude.intervals import fill, pending
+from qwen_lesion.prereg.conclude.intervals import pending
 from qwen_lesion.prereg.conclude.records import LadderFigures, ReadoutControl, Specificity
 from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.prereg.measure.rows import Evidence, Sample
 from qwen_lesion.stats import Array, Interval
 
 
-def measure(evidence: Evidence, blocks: Iterable[Draws], protocol: Protocol) -> LadderFigures:
-    """S48. Of each block, only the draws of problems are used."""
-    found, lesions = fill(partial(_block, evidence, protocol), blocks, protocol["bootstrap"])
-    found["specificity"] = figures.settled(found["specificity"], protocol)
-    found["per_lesion"] = [index(figures.settled(own, protocol)) for own in lesions]
-    return found
-
-
-def index(parts: Specificity) -> Interval | None:
-    """The index, if it is stable and measures a loss that falls on the target."""
-    return parts["index"] if parts["stable"] and parts["denominator"]["estimate"] > 0 else None
-
-
-def _block(
+def block(
     evidence: Evidence, protocol: Protocol, draws: Draws
 ) -> tuple[LadderFigures, list[Specificity]]:
+    """S48, S49: the figures of all lesions together, and each one's own, in one block of draws."""
     sample, target = evidence.sample, protocol["target"]
     tasks = draws.tasks | draws.clustered
     problems, strata = tasks[target], sample.stratum[tasks[target].items]
@@ -64,6 +51,20 @@ def _block(
         "overlap": evidence.overlap,
     }
     return found, [figures.specificity(own, target) for own in alone]
+
+
+def settled(found: LadderFigures, lesions: list[Specificity], protocol: Protocol) -> LadderFigures:
+    """What `block` gave, once its intervals can say which indices are stable."""
+    return {
+        **found,
+        "specificity": figures.settled(found["specificity"], protocol),
+        "per_lesion": [index(figures.settled(own, protocol)) for own in lesions],
+    }
+
+
+def index(parts: Specificity) -> Interval | None:
+    """The index, if it is stable and measures a loss that falls on the target."""
+    return parts["index"] if parts["stable"] and parts["denominator"]["estimate"] > 0 else None
 
 
 def enough_answers(correct: Array, strata: Array, least: int) -> Array:

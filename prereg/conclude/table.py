@@ -1,7 +1,6 @@
 """The results table: every condition and task (S32), with meta-d′ where there is one (S33)."""
 
 import math
-from functools import partial
 from statistics import NormalDist
 from typing import cast
 
@@ -10,7 +9,7 @@ import numpy as np
 from qwen_lesion import stats
 from qwen_lesion.prereg.conclude import bootstrap
 from qwen_lesion.prereg.conclude.bootstrap import Draws, Problems, average
-from qwen_lesion.prereg.conclude.intervals import fill, high, low, pending
+from qwen_lesion.prereg.conclude.intervals import high, low, pending
 from qwen_lesion.prereg.conclude.records import (
     Cell,
     Details,
@@ -31,35 +30,8 @@ META_D_ASSUMES = (
 Key = tuple[str, str, bool]  # a group of members, a task, and whether whole clusters are drawn
 
 
-def table(sample: Sample, protocol: Protocol, *, resample_lesions: bool) -> Table:
-    """S32: table[condition][task]. Healthy also has a "pool", and each family a "…_matched"."""
-    blocks = bootstrap.blocks(sample, protocol, resample_lesions=resample_lesions)
-    found = fill(partial(_all_statistics, sample), blocks, protocol["bootstrap"])
-    fixed, level = bootstrap.once(sample), protocol["bootstrap"]["level"]
-    result: Table = {}
-    for (group, task, clustered), statistics in found.items():
-        problems = fixed.pool if task == "pool" else fixed.tasks[task]
-        units = set(sample.cluster[problems.items]) if clustered else problems.items
-        statistics["accuracy"] = with_width(statistics["accuracy"], len(units), level)
-        if clustered:
-            result[group][task]["by_fact"] = statistics
-        else:
-            details = _details(sample, group, problems, fixed.members[group], protocol)
-            result.setdefault(group, {})[task] = cast(Cell, {**statistics, **details})
-    return result
-
-
-def with_width(accuracy: Interval | None, items: int, level: float) -> Interval | None:
-    """S48: where every draw agrees, as when all answers are right, Wilson's interval stands in."""
-    if accuracy is None or low(accuracy) != high(accuracy):
-        return accuracy
-    share, pull = accuracy["estimate"], NormalDist().inv_cdf((1 + level) / 2) ** 2 / items
-    centre, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    lower, upper = stats.exact(np.array([centre - reach, centre + reach]) / (1 + pull)).tolist()
-    return {**accuracy, "low": lower, "high": upper}
-
-
-def _all_statistics(sample: Sample, draws: Draws) -> dict[Key, Statistics]:
+def statistics(sample: Sample, draws: Draws) -> dict[Key, Statistics]:
+    """The means of every cell, in one block of draws."""
     found = {}
     for name, rows in sample.conditions.items():
         scopes = {(task, False): problems for task, problems in draws.tasks.items()}
@@ -73,6 +45,35 @@ def _all_statistics(sample: Sample, draws: Draws) -> dict[Key, Statistics]:
                 means = {key: pending(average(own, members)) for key, own in values.items()}
                 found[group, task, clustered] = cast(Statistics, means)
     return found
+
+
+def table(sample: Sample, found: dict[Key, Statistics], protocol: Protocol) -> Table:
+    """S32: table[condition][task]. Healthy also has a "pool", and each family a "…_matched".
+
+    `found` is `statistics`, with its intervals filled in.
+    """
+    fixed, level = bootstrap.once(sample), protocol["bootstrap"]["level"]
+    result: Table = {}
+    for (group, task, clustered), means in found.items():
+        problems = fixed.pool if task == "pool" else fixed.tasks[task]
+        units = set(sample.cluster[problems.items]) if clustered else problems.items
+        means["accuracy"] = with_width(means["accuracy"], len(units), level)
+        if clustered:
+            result[group][task]["by_fact"] = means
+        else:
+            details = _details(sample, group, problems, fixed.members[group], protocol)
+            result.setdefault(group, {})[task] = cast(Cell, {**means, **details})
+    return result
+
+
+def with_width(accuracy: Interval | None, items: int, level: float) -> Interval | None:
+    """S48: where every draw agrees, as when all answers are right, Wilson's interval stands in."""
+    if accuracy is None or low(accuracy) != high(accuracy):
+        return accuracy
+    share, pull = accuracy["estimate"], NormalDist().inv_cdf((1 + level) / 2) ** 2 / items
+    centre, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    lower, upper = stats.exact(np.array([centre - reach, centre + reach]) / (1 + pull)).tolist()
+    return {**accuracy, "low": lower, "high": upper}
 
 
 def _per_member(healthy: Rows, rows: Rows, problems: Problems) -> dict[str, Array]:
