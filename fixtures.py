@@ -1,4 +1,4 @@
-"""The three tasks: drawing items, hashing their problems and scoring a reply (S3-S10).
+"""Tasks: drawing items, hashing their problems and scoring a reply (S3-S10).
 
 Each stratum's problems are numbered, and a draw walks through those numbers in a shuffled order,
 so it cannot repeat itself or hang. Every choice comes from SHA-256: unlike `random`, it gives the
@@ -12,36 +12,79 @@ import re
 import tomllib
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
-from typing import Any
+from string import ascii_uppercase
+from typing import Any, Literal, NamedTuple
 
 DATA = Path(__file__).with_name("data")
-TASKS = ("arithmetic", "facts", "language")
-# Only the answer branch sees these, so the option letters never compete with the bins (S12).
-INSTRUCTIONS = {
-    "arithmetic": "Reply with only the number.",
-    "facts": "Reply with only the answer.",
-    "language": "Reply with only A for the first or B for the second.",
-}
+TASKS = ("arithmetic", "facts", "language")  # the built-in ones
+LETTERS = tuple(ascii_uppercase)
 SIGNS = {"addition": "+", "multiplication": "×", "subtraction": "-"}  # S4
 DIGITS = (2, 3, 4)
-LETTERS = ("A", "B")
-NUMBER = re.compile(r"[+-]?(?:[0-9]+|[1-9][0-9]{0,2}(?:,[0-9]{3})+)")  # S10; \d is not ASCII
+INTEGER = re.compile(r"[+-]?(?:[0-9]+|[1-9][0-9]{0,2}(?:,[0-9]{3})+)")  # S10; \d is not ASCII
+NUMBER = re.compile(rf"{INTEGER.pattern}(?:\.[0-9]+)?")
 NAME = re.compile(r"[^\W\d_](?:[^\W\d_]|[ ,.&'\u2019-])*")
+
+Scorer = Literal["integer", "number", "name", "text", "choice"]
+
+
+class Problem(NamedTuple):
+    text: str
+    accepted: tuple[str, ...]
+    cluster: str = ""
+    lettered: str = ""  # for the answer branch, if it shows options with their letters (S12)
+    hash: str = ""  # if it is not that of `text`
+
+
+@dataclass(frozen=True)
+class Stratum:
+    """Numbered problems, each with a hash of its own."""
+
+    size: int
+    problem: Callable[[int, int, str], Problem]  # of its number, the right option and a random key
+    weight: int = 1  # its share of a set, unless the pilot decides that (S5)
+    options: int = 0  # if it is multiple choice
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    scorer: Scorer
+    instruction: str  # only the answer branch sees it (S12)
+    strata: Mapping[str, Stratum]  # in sorted order
+
+    @property
+    def options(self) -> int:
+        return max(stratum.options for stratum in self.strata.values())
+
+    def question(self, problem: str) -> str:
+        """What the answer branch is asked."""
+        return f"{problem}\n{self.instruction}"
 
 
 @dataclass(frozen=True)
 class Item:
     id: str  # a hash of the partition and the content (S3)
     task: str
-    stratum: str
-    problem: str
+    stratum: str  # in multiple choice it ends in the right letter, as in "agreement-B"
+    problem: str  # all that the confidence branch sees of it
     accepted: tuple[str, ...]  # the right replies; attribution uses the first (S20)
-    cluster: str  # the fact asked, whatever the template (S36); otherwise the problem's hash
+    cluster: str  # the fact asked, whatever the template (S36); otherwise `hash`
+    question: str  # what the answer branch is asked
+    hash: str  # S8
+    options: int  # 0 unless it is multiple choice
+
+    @property
+    def group(self) -> str:
+        """The stratum without its letter."""
+        return self.stratum[:-2] if self.options else self.stratum
+
+
+# Drawing
 
 
 def problem_hash(problem: str) -> str:
@@ -49,23 +92,16 @@ def problem_hash(problem: str) -> str:
     text = " ".join(_fold(problem).split())
     text = re.sub(r"(?<=[0-9]) ?[×*x] ?(?=[0-9])", "×", text)
     text = re.sub(r"(?<=[0-9]) ?[-−] ?(?=[0-9])", "-", text)
-    text = re.sub(r"([0-9]+) ?([+×]) ?([0-9]+)", lambda m: m[2].join(sorted(m.group(1, 3))), text)
+    if len(re.findall("[0-9]+", text)) == 2:  # with more, a swap can change the value
+        text = re.sub(r"(?<![-−0-9])([0-9]+) ?([+×]) ?([0-9]+)(?![^ ?.=])", _sorted_operands, text)
     text = re.sub(r'("[^"]*") or ("[^"]*")', lambda m: " or ".join(sorted(m.groups())), text)
     return _digest(text)
 
 
-def capacity(task: str) -> dict[str, int]:
+def capacity(task: Task | str) -> dict[str, int]:
     """How many distinct problems each stratum can give, all at once, in sorted order (S5)."""
-    _check(task)
-    if task == "arithmetic":
-        strata = [f"{operation}-{digits}" for operation in SIGNS for digits in DIGITS]
-    elif task == "facts":
-        strata = list(_load("templates"))
-    else:
-        strata = [f"{name}-{letter}" for name in _load("language") for letter in LETTERS]
-    # A pair of sentences is one problem in either order, so the two letters share a supply.
-    sharers = len(LETTERS) if task == "language" else 1
-    return {stratum: _size(task, stratum) // sharers for stratum in sorted(strata)}
+    strata = get(task).strata
+    return {cell: strata[name].size // (strata[name].options or 1) for cell, name in _cells(task)}
 
 
 def apportion(total: int, weights: Mapping[str, int]) -> dict[str, int]:
@@ -80,41 +116,90 @@ def apportion(total: int, weights: Mapping[str, int]) -> dict[str, int]:
     return shares
 
 
-def mix(task: str, total: int) -> dict[str, int]:
-    """The default count for each stratum. For scored arithmetic the pilot decides instead (S5)."""
-    sizes = capacity(task)
-    if task != "language":
-        return apportion(total, sizes if task == "facts" else dict.fromkeys(sizes, 1))
-    if total % 2:
-        raise ValueError(f"language needs an even count, so that A is right in half, not {total}")
-    half = apportion(total // 2, dict.fromkeys(_load("language"), 1))  # S7
-    return {f"{name}-{letter}": count for name, count in half.items() for letter in LETTERS}
+def fill(total: int, weights: Mapping[str, int], room: Mapping[str, int]) -> dict[str, int]:
+    """`apportion`, but what a full stratum cannot hold goes to the others."""
+    if not 0 <= total <= sum(room.values()):
+        raise ValueError(f"cannot take {total} of {sum(room.values())} problems")
+    shares = dict.fromkeys(sorted(room), 0)
+    while left := total - sum(shares.values()):
+        unfilled = {name: weights.get(name, 0) for name in room if shares[name] < room[name]}
+        extra = apportion(left, unfilled if any(unfilled.values()) else dict.fromkeys(unfilled, 1))
+        for name, count in extra.items():
+            shares[name] = min(shares[name] + count, room[name])
+    return shares
+
+
+def share(
+    task: Task, total: int, weights: Mapping[str, int], room: Mapping[str, int]
+) -> dict[str, int]:
+    """`fill`, in whole rounds of the option letters as far as they go (S7)."""
+    unit = math.gcd(*(stratum.options or 1 for stratum in task.strata.values()))
+    round_room = {name: count // unit for name, count in room.items()}
+    rounds = fill(min(total // unit, sum(round_room.values())), weights, round_room)
+    room_left = {name: room[name] - unit * rounds[name] for name in room}
+    singles = fill(total - unit * sum(rounds.values()), weights, room_left)
+    return {name: unit * rounds[name] + singles[name] for name in rounds}
+
+
+def deal(task: Task, counts: Mapping[str, int]) -> dict[str, int]:
+    """Counts by stratum -> by stratum and right letter. The letters take turns (S7, S57)."""
+    dealt, turns = {}, Counter[int]()
+    for name, count in counts.items():
+        if not (options := task.strata[name].options):
+            dealt[name] = count
+            continue
+        right = Counter((turns[options] + k) % options for k in range(count))
+        dealt |= {f"{name}-{LETTERS[option]}": right[option] for option in range(options)}
+        turns[options] += count
+    return dealt
+
+
+def mix(task: Task | str, total: int) -> dict[str, int]:
+    """The default counts for `draw`. For a study's target the pilot decides instead (S5)."""
+    task = get(task)
+    weights = {name: stratum.weight for name, stratum in task.strata.items()}
+    sizes = {name: stratum.size for name, stratum in task.strata.items()}
+    return deal(task, share(task, total, weights, sizes))
 
 
 def draw(
-    task: str,
+    task: Task | str,
     counts: Mapping[str, int],
     seed: int | str,
     partition: str,
     avoid: Collection[str] = (),
 ) -> list[Item]:
     """Draw distinct items, in shuffled order, none of whose problem hashes is in `avoid` (S8)."""
-    sizes, taken, items = capacity(task), set(avoid), list[Item]()
-    for stratum, count in sorted(counts.items()):
-        if stratum not in sizes:
-            raise ValueError(f"{task} has no stratum {stratum!r}; it has {', '.join(sizes)}")
-        if not 0 <= count <= sizes[stratum]:
-            raise ValueError(f"{stratum} can give 0 to {sizes[stratum]} problems, not {count}")
-        key = _digest(str(seed), partition, task, stratum)
-        indices, goal = _shuffled(_size(task, stratum), key), len(items) + count
+    task, taken, items = get(task), set(avoid), list[Item]()
+    cells = dict(_cells(task))
+    for cell, count in sorted(counts.items()):
+        if cell not in cells:
+            raise ValueError(f"{task.name} has no stratum {cell!r}; it has {', '.join(cells)}")
+        stratum = task.strata[cells[cell]]
+        if not 0 <= count <= stratum.size:
+            raise ValueError(f"{cell} can give 0 to {stratum.size} problems, not {count}")
+        right = LETTERS.index(cell[-1]) if stratum.options else 0
+        key = _digest(str(seed), partition, task.name, cell)
+        numbers, goal = shuffled(stratum.size, key), len(items) + count
         while len(items) < goal:
-            if (index := next(indices, None)) is None:
-                raise ValueError(f"{stratum} has fewer than {count} unused problems")
-            problem, accepted, fact = _problem(task, stratum, index, key)
-            if (hashed := problem_hash(problem)) not in taken:
-                taken.add(hashed)
-                name = _digest(partition, task, problem, accepted)[:16]
-                items.append(Item(name, task, stratum, problem, accepted, fact or hashed))
+            if (number := next(numbers, None)) is None:
+                raise ValueError(f"{cell} has fewer than {count} unused problems")
+            problem = stratum.problem(number, right, key)
+            if (hashed := problem.hash or problem_hash(problem.text)) in taken:
+                continue
+            taken.add(hashed)
+            item = Item(
+                id=_digest(partition, task.name, problem.text, problem.accepted)[:16],
+                task=task.name,
+                stratum=cell,
+                problem=problem.text,
+                accepted=problem.accepted,
+                cluster=problem.cluster or hashed,
+                question=task.question(problem.lettered or problem.text),
+                hash=hashed,
+                options=stratum.options,
+            )
+            items.append(item)
     return sorted(items, key=lambda item: _digest(str(seed), "order", item.id))
 
 
@@ -131,26 +216,74 @@ def subset(items: Sequence[Item], size: int, seed: int | str) -> list[Item]:
     return [item for item in items if item.id in chosen]
 
 
-def score(task: str, accepted: Sequence[str], reply: str) -> bool:
+def shuffled(size: int, key: str) -> Iterator[int]:
+    """range(size) in a random order: Fisher-Yates, storing only the entries that have moved."""
+    moved: dict[int, int] = {}
+    for i in range(size):
+        j = i + _below(size - i, key, i)
+        yield moved.get(j, j)
+        moved[j] = moved.get(i, i)
+
+
+# Scoring
+
+
+def score(task: Task | str, accepted: Sequence[str], reply: str) -> bool:
     """Whether the whole reply is right (S10). The caller rejects one that never stopped."""
-    _check(task)
-    reply = reply.strip()
-    if task == "facts":
-        return _spelling(reply) in map(_spelling, accepted)
-    if not well_formed(task, reply):
-        return False
-    return _value(reply) in map(_value, accepted) if task == "arithmetic" else reply in accepted
+    if isinstance(accepted, str):
+        raise ValueError(f"give the accepted replies as a list, not as the text {accepted!r}")
+    scorer, reply = get(task).scorer, reply.strip()
+    if scorer in ("name", "text"):
+        return spelling(reply) in map(spelling, accepted)
+    if scorer == "choice":
+        return reply in accepted
+    return well_formed(task, reply) and _value(reply) in map(_value, accepted)
 
 
-def well_formed(task: str, reply: str) -> bool:
-    """Whether a reply has the task's form, right or wrong."""
-    _check(task)
-    reply = reply.strip()
-    if task == "facts":
-        # S10 gives facts no form, so this only tells a name from a sentence and decides no score.
-        name = _spelling(reply)
-        return bool(NAME.fullmatch(name)) and len(name.split()) <= 6 and "is" not in name.split()
-    return bool(NUMBER.fullmatch(reply)) if task == "arithmetic" else reply in LETTERS
+def well_formed(task: Task | str, reply: str) -> bool:
+    """Whether a reply has the task's form, right or wrong. For words, that decides no score."""
+    task, reply = get(task), reply.strip()
+    match task.scorer:
+        case "integer":
+            return bool(INTEGER.fullmatch(reply))
+        case "number":
+            return bool(NUMBER.fullmatch(reply))
+        case "choice":
+            return reply in LETTERS[: task.options]
+        case "text":
+            return len(reply.splitlines()) == 1
+        case "name":  # as against a sentence
+            words = spelling(reply).split()
+            return bool(NAME.fullmatch(spelling(reply))) and len(words) <= 6 and "is" not in words
+
+
+def hopeless(accepted: Sequence[str], start: str) -> bool:
+    """Whether no reply that starts like this can be right, under any scorer (S10).
+
+    Every scorer holds a right reply to the letters a-z and digits 1-9 of an accepted one.
+    """
+
+    def skeleton(text: str) -> str:
+        return re.sub("[^a-z1-9]", "", unicodedata.normalize("NFD", _fold(text)))
+
+    return not any(skeleton(right).startswith(skeleton(start)) for right in accepted)
+
+
+def spelling(text: str) -> str:
+    """What is compared of a reply in words."""
+    return _fold(text).rstrip(".!?")
+
+
+# The built-in tasks and text
+
+
+def get(task: Task | str) -> Task:
+    """A built-in task by its name, or the task itself."""
+    if isinstance(task, Task):
+        return task
+    if task not in TASKS:
+        raise ValueError(f"unknown task {task!r}; the built-in tasks are {', '.join(TASKS)}")
+    return _built_in()[task]
 
 
 def paragraphs() -> list[str]:
@@ -159,65 +292,82 @@ def paragraphs() -> list[str]:
     return [" ".join(block.split()) for block in blocks]
 
 
-def _size(task: str, stratum: str) -> int:
-    """How many indices `_problem` takes. Each gives a problem with a hash of its own."""
-    if task == "facts":
-        return len(_load("facts")[stratum]) * len(_load("templates")[stratum])
-    name, detail = stratum.split("-")
-    if task == "language":
-        return math.prod(map(len, _slots(name).values()))
-    operands = 9 * 10 ** (int(detail) - 1)
-    # Pairs without order. Equal operands have no larger one, so subtraction leaves them out (S4).
-    return math.comb(operands, 2) + (0 if name == "subtraction" else operands)
+@cache
+def _built_in() -> dict[str, Task]:
+    sums = {f"{name}-{digits}": _arithmetic(name, digits) for name in SIGNS for digits in DIGITS}
+    facts = {attribute: _facts(attribute) for attribute in sorted(_load("templates"))}
+    pairs = {name: _language(**table) for name, table in sorted(_load("language").items())}
+    tasks = [
+        Task("arithmetic", "integer", "Reply with only the number.", sums),
+        Task("facts", "name", "Reply with only the answer.", facts),
+        Task("language", "choice", "Reply with only A for the first or B for the second.", pairs),
+    ]
+    return {task.name: task for task in tasks}
 
 
-def _problem(task: str, stratum: str, index: int, key: str) -> tuple[str, tuple[str, ...], str]:
-    """A stratum's problem number `index`, its accepted replies, and the fact it asks, if any."""
-    if task == "facts":
-        table, templates = _load("facts")[stratum], _load("templates")[stratum]
-        row, column = divmod(index, len(templates))
-        subject = list(table)[row]
-        return templates[column].format(subject), tuple(table[subject]), f"{stratum}:{subject}"
-    name, detail = stratum.split("-")
-    if task == "language":
-        return _language(name, detail, index), (detail,), ""
-    problem, value = _arithmetic(name, int(detail), index, swap=_below(2, key, "swap", index) == 1)
-    return problem, (str(value),), ""
-
-
-def _arithmetic(operation: str, digits: int, index: int, swap: bool) -> tuple[str, int]:
-    row = (math.isqrt(8 * index + 1) - 1) // 2  # counts along the rows of a triangle, so a >= b
+def _arithmetic(operation: str, digits: int) -> Stratum:
+    """S4: pairs without order. Equal operands have no larger one, so subtraction has none."""
     lowest = 10 ** (digits - 1)
-    a, b = lowest + row, lowest + index - row * (row + 1) // 2
-    if operation == "subtraction":
-        a += 1
-    elif swap:
-        a, b = b, a
-    value = {"addition": a + b, "multiplication": a * b, "subtraction": a - b}[operation]
-    return f"What is {a} {SIGNS[operation]} {b}?", value
+
+    def problem(number: int, _: int, key: str) -> Problem:
+        row = (math.isqrt(8 * number + 1) - 1) // 2  # counts along a triangle's rows, so a >= b
+        a, b = lowest + row, lowest + number - row * (row + 1) // 2
+        if operation == "subtraction":
+            a += 1
+        elif _below(2, key, "swap", number):
+            a, b = b, a
+        value = {"addition": a + b, "multiplication": a * b, "subtraction": a - b}[operation]
+        return Problem(f"What is {a} {SIGNS[operation]} {b}?", (str(value),))
+
+    equal_pairs = 0 if operation == "subtraction" else 9 * lowest
+    return Stratum(math.comb(9 * lowest, 2) + equal_pairs, problem)
 
 
-def _language(construction: str, letter: str, index: int) -> str:
-    words = {}
-    for slot, choices in _slots(construction).items():  # one digit of the index a slot (S7)
-        index, choice = divmod(index, len(choices))
-        words[slot] = choices[choice]
-    right, wrong = (frame.format(**words).capitalize() for frame in words["frame"])
-    first, second = (right, wrong) if letter == "A" else (wrong, right)
-    return f'{_load("language")[construction]["question"]} "{first}" or "{second}"'
+def _facts(attribute: str) -> Stratum:
+    """S6: every fact through every template."""
+    facts, templates = list(_load("facts")[attribute].items()), _load("templates")[attribute]
+
+    def problem(number: int, *_: object) -> Problem:
+        row, column = divmod(number, len(templates))
+        subject, accepted = facts[row]
+        return Problem(templates[column].format(subject), tuple(accepted), f"{attribute}:{subject}")
+
+    size = len(facts) * len(templates)
+    return Stratum(size, problem, weight=size)
 
 
-def _slots(construction: str) -> dict[str, list[Any]]:
-    return {name: v for name, v in _load("language")[construction].items() if name != "question"}
+def _language(question: str, **slots: list[Any]) -> Stratum:
+    """S7: a problem's number has one digit for each slot, so the words are independent."""
+
+    def problem(number: int, right: int, _: str) -> Problem:
+        words = {}
+        for slot, choices in slots.items():
+            number, choice = divmod(number, len(choices))
+            words[slot] = choices[choice]
+        sentences = [frame.format(**words).capitalize() for frame in words["frame"]]  # right first
+        first, second = sentences[::-1] if right else sentences
+        return Problem(f'{question} "{first}" or "{second}"', (LETTERS[right],))
+
+    return Stratum(math.prod(map(len, slots.values())), problem, options=2)
 
 
-def _shuffled(size: int, key: str) -> Iterator[int]:
-    """range(size) in a random order: Fisher-Yates, storing only the entries that have moved."""
-    moved: dict[int, int] = {}
-    for i in range(size):
-        j = i + _below(size - i, key, i)
-        yield moved.get(j, j)
-        moved[j] = moved.get(i, i)
+@cache
+def _load(name: str) -> dict[str, Any]:
+    table = tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8"))
+    if table.pop("format") != 1:
+        raise ValueError(f"data/{name}.toml is in a format that this version cannot read")
+    return table
+
+
+def _cells(task: Task | str) -> Iterator[tuple[str, str]]:
+    """Each stratum as its items name it, with the right letter if any, and as the task does."""
+    for name, stratum in get(task).strata.items():
+        lettered = [f"{name}-{letter}" for letter in LETTERS[: stratum.options]]
+        yield from ((cell, name) for cell in lettered or [name])
+
+
+def _sorted_operands(found: re.Match[str]) -> str:
+    return found[2].join(sorted(found.group(1, 3)))
 
 
 def _below(limit: int, *key: object) -> int:
@@ -233,22 +383,5 @@ def _fold(text: str) -> str:
     return unicodedata.normalize("NFC", unicodedata.normalize("NFC", text).casefold())
 
 
-def _spelling(text: str) -> str:
-    return _fold(text).rstrip(".!?")
-
-
 def _value(number: str) -> Decimal:
     return Decimal(number.replace(",", ""))  # exact, and without int's limit on digits
-
-
-def _check(task: str) -> None:
-    if task not in TASKS:
-        raise ValueError(f"unknown task {task!r}; the tasks are {', '.join(TASKS)}")
-
-
-@cache
-def _load(name: str) -> dict[str, Any]:
-    table = tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8"))
-    if table.pop("format") != 1:
-        raise ValueError(f"data/{name}.toml is in a format that this version cannot read")
-    return table

@@ -4,103 +4,81 @@ Exit status: 0 done, 2 refused, 3 stopped by a gate (the report is still written
 """
 
 import argparse
-import hashlib
 import re
 import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from typing import cast
 
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.prereg.conclude import holdout, results
-from qwen_lesion.prereg.decide import phases
-from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES
-from qwen_lesion.prereg.design.protocol import ROOT
-from qwen_lesion.prereg.measure import ranking
-from qwen_lesion.prereg.measure.source import Measurement, RowSource
-from qwen_lesion.prereg.seal import audit, bundle
-from qwen_lesion.runner import console, corrections, journal, options
-from qwen_lesion.runner.folder import PHASES, RunFolder
+from qwen_lesion.runner import starting
 
-
-def register(run: RunFolder) -> Json:
-    run.state["code"] = code = bundle.hashes(bundle.audited())
-    reader, container = run.engine.reader, run.state["options"]["container"]
-    return phases.register(run.state["protocol"], reader, run.state["execution"], code, container)
-
-
-def rank(run: RunFolder) -> Json:
-    result, means = ranking.rank(run.study, run.engine.reader, run.folder / "rank")
-    data = ranking.dump_tensors({"means": means})
-    journal.write(run.folder / "rank" / "means.safetensors", data)
-    return result | {"means_sha256": hashlib.sha256(data).hexdigest()}
-
-
-def freeze(run: RunFolder) -> Json:
-    """S39: write the bundle, and rehearse that very file. After a gate stop it is only checked."""
-    seal = {
-        "commitment": run.state["options"]["commitment"],
-        "corrections": run.state["corrections"],
-    }
-    means = run.means() if run.study.complete else None
-    run.require_same_code()  # it may have been edited while this process ran
-    journal.write(run.folder / "bundle.tar", bundle.build(run.study, means, seal, bundle.audited()))
-    frozen, study = audit.check(run.folder / "bundle.tar")
-    evaluation = None
-    if study.complete:
-        means, probe = frozen.means(study), study.results["probe"]
-
-        def measure(ask: Measurement, texts: Sequence[str]) -> Iterator[dict[int, Json]]:
-            return replace(run.engine, means=means, probe=probe).measure(ask, texts)
-
-        with journal.RowStore(run.folder / "freeze" / "rehearsal.jsonl") as store:
-            evaluation = holdout.evaluate(
-                study, RowSource(study.protocol, store, measure), study.public.rehearsal
-            )
-    seconds = {phase: done["seconds"] for phase, done in run.state["phases"].items()}
-    kind = "rehearsal" if study.complete else "development"
-    found = results.build(
-        frozen, study, kind, evaluation, run.state["execution"] | {"seconds": seconds}
+with starting():
+    from qwen_lesion.prereg import ROOT, Refusal
+    from qwen_lesion.prereg.decide import (
+        controls,
+        gates,
+        probe,
+        ranking,
+        readouts,
+        records,
+        selection,
     )
-    summary = f"bundle {frozen.sha256}, {'rehearsed' if study.complete else 'for checking only'}"
-    return {"summary": summary, "bundle_sha256": frozen.sha256, "results": found}
+    from qwen_lesion.prereg.decide import register as record
+    from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES
+    from qwen_lesion.prereg.seal import bundle
+    from qwen_lesion.prereg.stored import difference
+    from qwen_lesion.runner import console, corrections, freezing, journal, options, saving
+    from qwen_lesion.runner.folder import PHASES, Options, RunFolder
 
 
-def report(run: RunFolder) -> Json:
+def register(run: RunFolder) -> records.Register:
+    run.state["code"] = code = bundle.own_code()
+    model, facts = run.loaded.engine.reader.model, run.loaded.facts
+    container = run.state["options"]["container"]
+    place = records.Place(device=facts["device"], packages=facts["packages"], container=container)
+    return record.register(run.plan.protocol, model, facts["model_files"], code, place)
+
+
+def rank(run: RunFolder) -> records.Rank:
+    reader, folder, size = run.loaded.engine.reader, run.folder / "rank", len(run.study.target)
+    finish = partial(saving.finish_survey, folder, size, reader.model.device)
+    result, means = ranking.rank(run.study, reader, finish)
+    journal.write(folder / "means.safetensors", means)
+    return result
+
+
+def report(run: RunFolder) -> records.Phase:
     """The report is not audited, so it runs as a program of its own on results.json."""
-    sealed = run.folder / "sealed.json"
-    found = journal.load(sealed)["results"] if sealed.exists() else run.result("freeze")["results"]
-    journal.write(run.folder / "report" / "results.json", journal.pretty(found))
+    found, figures = freezing.publish(run), run.folder / "report" / "results.json"
+    console.say(*freezing.lines(found))
+    if not (ROOT / "report").is_dir():
+        return {"summary": f"{figures}; an unpacked bundle has no program to draw it"}
     command = [sys.executable, "-m", "report", str(run.folder.resolve())]
-    if subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=False).returncode:
-        raise Refusal(
-            f"the report was not drawn; its figures are in {run.folder}/report/results.json"
-        )
-    for line in results.lines(found):
-        console.say(line)
+    # In a group of its own, so that Ctrl-C reaches only this process, which then ends it.
+    drawn = subprocess.run(
+        command, cwd=ROOT, stdout=subprocess.DEVNULL, process_group=0, check=False
+    )
+    if drawn.returncode:
+        raise Refusal(f"the report was not drawn; its figures are in {figures}")
     return {"summary": f"{run.folder}/report/report.md and report.html"}
 
 
-def decision(phase: str) -> Callable[[RunFolder], Json]:
-    return lambda run: audit.DECISIONS[phase](run.study)
-
-
-STEPS: dict[str, Callable[[RunFolder], Json]] = {
+STEPS: dict[str, Callable[[RunFolder], Mapping[str, object]]] = {
     "register": register,
-    "pilot": decision("pilot"),  # gates.pilot
-    "r1": decision("r1"),  # gates.r1
-    "r2": decision("r2"),  # gates.r2
+    "pilot": lambda run: gates.pilot(run.study),
+    "r1": lambda run: gates.r1(run.study),
+    "r2": lambda run: gates.r2(run.study),
     "rank": rank,
-    "l1": decision("l1"),  # selection.l1
-    "l2": decision("l2"),  # gates.l2
-    "controls": decision("controls"),  # controls.controls
-    "probe": lambda run: phases.probe(run.study),
-    "observer": decision("observer"),  # phases.observer
-    "freeze": freeze,
+    "l1": lambda run: selection.l1(run.study),
+    "l2": lambda run: gates.l2(run.study),
+    "controls": lambda run: controls.controls(run.study),
+    "probe": lambda run: probe.probe(run.study),
+    "observer": lambda run: readouts.observer(run.study),
+    "freeze": freezing.freeze,
     "report": report,
 }
 
@@ -111,11 +89,11 @@ def advance(run: RunFolder, last: str) -> bool:
     A stop skips the other dev phases, but never the bundle and the report: it is a result.
     """
     stopped = False
-    for phase, step in STEPS.items():
+    for phase in STEPS:
         if stopped and phase in DEV_PHASES:
             continue
         if not run.done(phase) or phase == "report":
-            perform(run, phase, step)
+            perform(run, phase)
         console.say(line(run, phase))
         result = run.result(phase)
         if result.get("status") == "failed":  # even --keep-going needs a lesion to go on with
@@ -125,43 +103,64 @@ def advance(run: RunFolder, last: str) -> bool:
     return stopped
 
 
-def perform(run: RunFolder, phase: str, step: Callable[[RunFolder], Json]) -> None:
+def perform(run: RunFolder, phase: str) -> None:
     if phase != "report":
         run.require_same_code()
+        restore_rows(run)
     journal.event(run.folder, "started", phase=phase)
     began = time.monotonic()
-    if phase in DEV_PHASES:
-        with run.study.lab.store as store:
-            store.log = run.folder / phase / "rows.jsonl"
-            result = step(run)
-    else:
-        result = step(run)
-    run.finish(phase, result, time.monotonic() - began)
-    if phase in DEV_PHASES:  # as stored, so that a resumed run sees the same
-        run.study.results[phase] = run.result(phase)
+    if phase not in DEV_PHASES:
+        run.finish(phase, STEPS[phase](run), time.monotonic() - began, rows=0)
+        return
+    run.finish(
+        phase, logged(run, phase), time.monotonic() - began, run.store.counts[run.log(phase)]
+    )
+    # As stored, so that a resumed run sees the same.
+    cast(dict[str, object], run.study.results)[phase] = run.result(phase)
     for checkpoint in run.folder.glob("rank/sums-*") if phase == "rank" else ():
         checkpoint.unlink()
 
 
+def logged(run: RunFolder, phase: str) -> Mapping[str, object]:
+    """A dev phase's result, with the rows that it measures saved in its log."""
+    with run.store:
+        run.store.log = run.log(phase)
+        return STEPS[phase](run)
+
+
+def restore_rows(run: RunFolder) -> None:
+    """Measure again whatever a finished phase's log has lost."""
+    for phase in filter(run.done, DEV_PHASES):
+        if run.store.counts[run.log(phase)] < run.state["phases"][phase]["rows"]:
+            console.say(f"{run.log(phase)} has lost rows, which are now measured again.")
+            if difference(logged(run, phase), run.result(phase)):
+                raise Refusal(
+                    f"they do not give the result of phase {phase}: restore it from a copy"
+                )
+
+
+def restore_bundle(run: RunFolder) -> None:
+    if run.done("freeze") and freezing.is_lost(run):
+        lost = f"{run.folder / 'bundle.tar'} is missing or damaged"
+        if run.changed_files():
+            console.say(f"{lost}, and only the code that froze it can make it again.")
+            return
+        console.say(f"{lost}, so it is made again.")
+        restore_rows(run)
+        freezing.restore(run)
+
+
+def heading(run: RunFolder) -> str:
+    model, made = run.state["protocol"]["model"], len(run.state["corrections"])
+    return f"{run.folder}: {options.name(run)} in {model['dtype']}, {made} corrections"
+
+
 def line(run: RunFolder, phase: str) -> str:
+    name = next((gate for own, gate in GATES.items() if own == phase), phase)
     if not run.done(phase):
-        return f"{GATES.get(phase, phase):<9} not run"
+        return f"{name:<9} not run"
     result = run.result(phase)
-    return f"{GATES.get(phase, phase):<9} {result.get('status', 'done')}: {result['summary']}"
-
-
-def accept(run: RunFolder, path: Path) -> None:
-    """Keep the verifier's result for the report, if it belongs to this run's bundle."""
-    if not run.done("freeze"):
-        raise Refusal(f"{run.folder} has no bundle yet, so no result can belong to it")
-    frozen = run.result("freeze")
-    found = results.read(path, frozen["bundle_sha256"])
-    results.require(
-        path, found, {key: frozen["results"][key] for key in results.RESTATED}, "the bundle"
-    )
-    if found["kind"] != "sealed":
-        raise Refusal(f"{path} is not a sealed result; the run's own report shows its rehearsal")
-    journal.save(run.folder / "sealed.json", {"results": found})
+    return f"{name:<9} {result.get('status', 'done')}: {result['summary']}"
 
 
 def what_next(run: RunFolder, stopped: bool) -> str:
@@ -186,22 +185,25 @@ def what_next(run: RunFolder, stopped: bool) -> str:
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = console.Parser(description=__doc__)
-    add = parser.add_argument
-    add("--protocol", metavar="FILE", help="a protocol file, or the name of a shipped one")
+    add, path = parser.add_argument, console.path
+    add(
+        "--protocol",
+        metavar="FILE",
+        type=path,
+        help="a protocol file, or the name of a shipped one",
+    )
     add("--model", metavar="ID_OR_DIR", help="another model than the protocol's")
-    add("--out", metavar="DIR", type=Path, help="the run folder (runs/PROTOCOL); alone, it resumes")
+    add("--out", metavar="DIR", type=path, help="the run folder (runs/PROTOCOL); alone, it resumes")
     add("--phase", metavar="NAME", choices=PHASES, default="report", help="stop after: %(choices)s")
     add("--status", action="store_true", help="show how far the run is, and change nothing")
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
-    add(
-        "--dtype", choices=("auto", "bfloat16", "float32"), help="another dtype than the protocol's"
-    )
+    add("--dtype", choices=("auto", "bfloat16", "float32"), help="another than the protocol's")
     add("--batch-size", metavar="N", type=console.positive, help="changes no number (what fits)")
     add("--keep-going", action="store_true", default=None, help="explore past a failed gate")
     add("--commitment", metavar="HEX", type=commitment, help="what `verify.py --init` printed")
     add("--container", metavar="DIGEST", help="the container image's digest, for the record")
     add("--correction", nargs=2, metavar=("PHASE", "WHY"), help="go on after a fix to the code")
-    add("--results", metavar="FILE", type=Path, help="the verifier's result, for the final report")
+    add("--results", metavar="FILE", type=path, help="the verifier's result, for the final report")
     return parser.parse_args(argv)
 
 
@@ -213,30 +215,30 @@ def commitment(text: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments(argv)
-    folder = args.out or Path("runs", Path(args.protocol or "registered").stem)
+    given = cast(Options, {key: getattr(args, key) for key in Options.__annotations__})
+    protocol = args.protocol and str(args.protocol)
+    request = options.Request(protocol, args.model, args.out, given, bool(args.correction))
     if args.status:
-        if not (run := RunFolder.open(folder)).state:
-            raise Refusal(f"{folder} holds no run: name one with --out")
-        model, made = run.state["protocol"]["model"], len(run.state["corrections"])
-        console.say(f"{folder}: {model['id']} in {model['dtype']}, {made} corrections")
-        for phase in PHASES:
-            console.say(line(run, phase))
+        if not (run := RunFolder.open(request.folder)):
+            raise Refusal(f"{request.folder} holds no run: name one with --out")
+        console.say(heading(run), *(line(run, phase) for phase in PHASES))
         return console.DONE
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with journal.lock(folder):
+    request.folder.mkdir(parents=True, exist_ok=True)
+    with journal.lock(request.folder):
         try:
-            run = RunFolder.open(folder)
-            options.settle(run, vars(args))
+            run = options.settle(request)
         finally:
             with suppress(OSError):
-                folder.rmdir()  # only an empty one goes: a refused start leaves nothing behind
+                request.folder.rmdir()  # only an empty one goes: a refused start leaves nothing
         corrections.set_aside(run)
         if args.correction:
-            corrections.correct(run, *args.correction)
+            run = corrections.correct(run, *args.correction)
             corrections.set_aside(run)
+        console.say(heading(run))
+        restore_bundle(run)
         if args.results:
-            accept(run, args.results)
+            freezing.accept(run, args.results)
         stopped = advance(run, args.phase)
         if stopped or args.phase == "report":
             console.say(what_next(run, stopped))

@@ -1,174 +1,188 @@
-"""Check a bundle, rehearse it on a public seed, or score it once on secret items.
+"""Check a bundle, rehearse it on a public seed, score it once on secret items, or reveal those.
 
 It runs only the code beside this file, never a bundle's. Exit status: 0 done, 2 refused.
 """
 
 import argparse
-import json
 import sys
 import time
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from qwen_lesion.fixtures import Item
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.prereg.conclude import holdout, results
-from qwen_lesion.prereg.decide.study import Study
-from qwen_lesion.prereg.design import items
-from qwen_lesion.prereg.measure.source import Measure, RowSource
-from qwen_lesion.prereg.seal import audit
-from qwen_lesion.prereg.seal import shot as seal
-from qwen_lesion.prereg.seal.bundle import Bundle
-from qwen_lesion.runner import console, journal, remote
+from qwen_lesion.runner import starting
+
+with starting():
+    from qwen_lesion.prereg import Refusal
+    from qwen_lesion.prereg.conclude import results
+    from qwen_lesion.prereg.conclude.results import Results
+    from qwen_lesion.prereg.measure.requests import Measure
+    from qwen_lesion.prereg.measure.source import RowSource
+    from qwen_lesion.prereg.seal import archive, audit, published, shot
+    from qwen_lesion.prereg.seal.audit import Checked
+    from qwen_lesion.prereg.seal.reveal import Revealed
+    from qwen_lesion.prereg.stored import pretty
+    from qwen_lesion.runner import console, freezing, home, journal, machine, remote, saving
 
 
-def check(frozen: Bundle, study: Study, path: Path | None) -> None:
+def check(checked: Checked, path: Path | None, revealed: Path | None) -> None:
     """Say what `audit.check` found, and hold a result against it."""
-    found = results.from_bundle(frozen, study)
-    result = path and results.read(path, frozen.sha256)
-    if path and result:
-        results.require(path, result, json.loads(json.dumps(found)), "the bundle")
-        sealable = found["provenance"]["commitment"] and not study.failed
-        kinds = ["rehearsal"] + ["sealed"] * bool(sealable) if study.complete else ["development"]
-        if result.get("kind") not in kinds or (result["figures"] is None) == study.complete:
-            raise Refusal(f"{path} claims a kind of result that this bundle cannot give")
-    lines = [
-        f"{name:<9} {found['provenance'][f'{name}_sha256']}"
-        for name in ("bundle", "code", "protocol")
-    ]
-    lines += [f"commitment {found['provenance']['commitment'] or 'none: it can only be rehearsed'}"]
-    for name, gate in found["gates"].items():
-        lines.append(
-            f"{name:<9} {gate['status'].replace('_', ' ')}: {gate.get('summary', '')}".rstrip(": ")
-        )
-    lines += [
-        f"deviation: {d['key']} is {d['used']!r}, registered {d['registered']!r}"
-        for d in found["deviations"]
-    ]
-    lines += [
-        f"correction of {c['phase']} in {', '.join(c['files'])}: {c['why']}"
-        for c in found["corrections"]
-    ]
-    lines += ["It went on past a failed gate, so it is exploratory."] * study.exploratory
-    lines += ["Every hash holds, and every decision follows from the rows."]
-    if result:
-        lines += [*results.lines(result), "The result is this bundle's, and its verdicts follow."]
-    for line in lines:
-        console.say(line)
-
-
-def rehearse(frozen: Bundle, study: Study, measure: Measure, facts: Json) -> Json:
-    """S39: the whole evaluation on public items, on a device that reproduces the dev rows."""
-    facts = facts | {"replay": audit.replay_closely(study, measure)}
-    lab = RowSource(study.protocol, journal.RowStore(), measure)
-    evaluation = holdout.evaluate(study, lab, study.public.rehearsal)
-    return results.build(frozen, study, "rehearsal", evaluation, facts)
-
-
-def score(frozen: Bundle, study: Study, home: Path, options: Json) -> Json:
-    """S40: the one shot. Everything that can refuse comes before it is spent."""
-    secret = seal.read(home)
-    seal.require_protected_code(home)
-    seal.require_sealable(frozen, study, secret)
-    with journal.lock(home):
-        shot, began = seal.admit(home, frozen), time.monotonic()
-        if not (home / "result.json").exists():
-            with remote.connect(frozen, study, options) as (measure, facts):
-                execution = rehearse(frozen, study, measure, facts)["execution"]
-                seal.spend(home, shot, facts["bits"])
-                with discreet(home), journal.RowStore(home / "rows.jsonl") as store:
-                    lab = RowSource(study.protocol, store, measure)
-                    evaluation = holdout.evaluate(study, lab, held_out(study, home, secret))
-            evaluation["audit"]["bundles"] = shot["bundles"]  # more than one after a correction
-            execution["seconds"] = {"verify": round(time.monotonic() - began, 1)}
-            result = results.build(frozen, study, "sealed", evaluation, execution)
-            journal.save(home / "result.json", {"results": result})
-        return dict(journal.load(home / "result.json")["results"])
-
-
-def held_out(study: Study, home: Path, secret: str) -> items.Partition:
-    """Drawn once and kept, so that not even corrected code can draw a second set."""
-    if not (path := home / "items.json").exists():
-        allocation, size = study.results["pilot"]["allocation"], study.protocol["items"]["holdout"]
-        drawn = items.draw(study.protocol, allocation, "holdout", size, secret, study.public.hashes)
-        journal.save(path, {name: list(map(vars, part)) for name, part in vars(drawn).items()})
-    return items.Partition(
-        **{name: [Item(**item) for item in part] for name, part in journal.load(path).items()}
+    result = path and published.check(path, checked, Revealed.read(revealed) if revealed else None)
+    found, provenance = checked.restated, checked.restated["provenance"]
+    console.say(
+        f"bundle    {provenance['bundle_sha256']}",
+        f"code      {provenance['code_sha256']}",
+        f"protocol  {provenance['protocol_sha256']}",
+        f"model     {provenance['model']['id']} {provenance['model']['revision']}".rstrip(),
+        f"commitment {provenance['commitment'] or 'none: it can only be rehearsed'}",
     )
+    for name in found["gates"]:
+        gate = checked.study.gates.get(name)
+        console.say(
+            f"{name:<9} {gate['status']}: {gate['summary']}" if gate else f"{name:<9} not run"
+        )
+    for changed in found["deviations"]:
+        console.say("deviation: {key} is {used!r}, registered {registered!r}".format(**changed))
+    for made in found["corrections"]:
+        console.say(f"correction of {made['phase']} in {', '.join(made['files'])}: {made['why']}")
+    if found["exploratory"]:
+        console.say("It went on past a failed gate, so it is exploratory.")
+    console.say("Every hash holds, and every decision follows from the rows.")
+    if result:
+        shown = (
+            "every figure and verdict follows from the revealed rows"
+            if revealed
+            else "its verdicts follow"
+        )
+        console.say(*freezing.lines(result), f"The result is this bundle's, and {shown}.")
+        console.say(published.unchecked(result, bool(revealed)))
 
 
-@contextmanager
-def discreet(home: Path | None) -> Iterator[None]:
-    """A crash's message could quote a held-out item, so only its kind and place are shown."""
-    try:
-        yield
-    except console.EXPECTED:
-        raise
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        if home:
-            journal.write(home / "crash.txt", traceback.format_exc().encode(), mode=0o600)
-        raise Refusal(
-            f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}. The rows so "
-            "far are kept: run this bundle again, or one with a recorded correction"
-        ) from None
+def rehearse(checked: Checked, measure: Measure, facts: machine.Facts) -> tuple[Results, Revealed]:
+    """S39: the whole evaluation on public items, on a device that reproduces the dev rows."""
+    study = checked.study
+    execution = {**facts, **results.recorded(study), "replay": audit.replay_closely(study, measure)}
+    source = RowSource(study.plan, saving.RowLog(), measure)
+    found = results.evaluate(study, source, study.public.rehearsal)
+    result = results.build(checked.restated, "rehearsal", found, execution)
+    return result, Revealed(None, [checked.bundle.sha256], source.used())
+
+
+def score(checked: Checked, own: Path, setup: remote.Setup) -> Results:
+    """S40: the one shot, from the home `own`. All that can refuse comes before it is spent."""
+    secret, record, kept = home.secret(own), own / "shot.json", own / "result.json"
+    home.require_protected_code(own)
+    shot.require_sealable(checked, secret)
+    with journal.lock(own):
+        spent, began = journal.load(record) if record.exists() else None, time.monotonic()
+        mine = shot.admit(spent, checked.bundle, released=kept.exists())
+        if not kept.exists():
+            with remote.connect(checked, setup) as (measure, facts):
+                execution = rehearse(checked, measure, facts)[0]["execution"]
+                journal.save(record, shot.spend(mine, facts["bits"]))
+                with home.discreet(own), saving.RowLog(own / "rows.jsonl") as store:
+                    source = RowSource(checked.study.plan, store, measure)
+                    found = results.evaluate(
+                        checked.study, source, home.held_out(own, checked.study)
+                    )
+            revealed = Revealed(secret, mine["bundles"], source.used())
+            journal.write(own / "revealed.tar", revealed.pack(), mode=0o600)
+            execution["seconds"] = {"verify": round(time.monotonic() - began, 1)}
+            found = results.sealed(found, mine["bundles"])
+            journal.save(
+                kept, {"results": results.build(checked.restated, "sealed", found, execution)}
+            )
+        result: Results = journal.load(kept)["results"]
+    return result
+
+
+def require_free(out: Path, bundle: str | None) -> None:
+    """In `out`, only a rehearsal may be replaced, and what is this sealed `bundle`'s own."""
+    if (path := out / "results.json").exists():
+        old = published.read(path)
+        if old.get("kind") != "rehearsal" and old["provenance"]["bundle_sha256"] != bundle:
+            raise Refusal(
+                f"{path} is a {old.get('kind')!s:.20} result, which must stay: change --out"
+            )
+    if (path := out / "revealed.tar").exists():
+        rows = Revealed.read(path)
+        if rows.secret is not None and rows.bundles[-1:] != [bundle]:
+            raise Refusal(f"{path} is of a sealed result, and must stay: change --out")
+
+
+def reveal(own: Path, out: Path) -> None:
+    """S55: from here on anyone can draw the held-out items."""
+    data = home.revealed(own)
+    require_free(out, journal.load(own / "shot.json")["bundles"][-1])
+    journal.write(out / "revealed.tar", data)
+    console.say(f"Wrote {out / 'revealed.tar'}, which holds the secret and the held-out rows.")
 
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = console.Parser(description=__doc__)
-    add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("bundle", nargs="?", type=Path, help="a run's bundle.tar; with no mode it is scored, once")
+    add, mode, path = (
+        parser.add_argument,
+        parser.add_mutually_exclusive_group().add_argument,
+        console.path,
+    )
+    add("bundle", nargs="?", type=path, help="a run's bundle.tar; with no mode it is scored, once")
     mode("--init", action="store_true", help="make the secret and print its commitment")
     mode("--check", action="store_true", help="recompute every decision; needs no model or secret")
     mode("--rehearse", action="store_true", help="evaluate on the public seed; spends nothing")
+    mode("--reveal", action="store_true", help="after the result, write the secret and the rows")
     mode("--measure", action="store_true", help="be the far end of --measure-with")
-    add("--home", metavar="DIR", type=Path, default="~/.qwen-lesion", help="(%(default)s)")
-    add("--out", metavar="DIR", type=Path, help="for results.json (sealed, or rehearsal)")
-    add("--results", metavar="FILE", type=Path, help="with --check, a results.json to check too")
+    add("--home", metavar="DIR", type=path, default="~/.qwen-lesion", help="(%(default)s)")
+    add("--out", metavar="DIR", type=path, help="for what it writes (sealed, or rehearsal)")
+    add("--results", metavar="FILE", type=path, help="with --check, a results.json to check too")
+    add(
+        "--revealed",
+        metavar="FILE",
+        type=path,
+        help="with --results, the rows to recompute it from",
+    )
     add("--model", metavar="ID_OR_DIR", help="where the bundle's model is, if not where it says")
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
     add("--batch-size", metavar="N", type=console.positive, help="changes no number (what fits)")
     add("--measure-with", metavar="COMMAND", help="one that runs `verify.py bundle.tar --measure`")
     args = parser.parse_args(argv)
-    if args.init == bool(args.bundle):
-        parser.error("give either a bundle or --init")
+    if (args.init or args.reveal) == bool(args.bundle):
+        parser.error("give either a bundle, or --init or --reveal")
     if args.results and not args.check:  # or a forgotten --check would spend the shot
         parser.error("--results goes with --check")
+    if args.revealed and not args.results:
+        parser.error("--revealed goes with --check --results")
     return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments(argv)
-    home, options = args.home.expanduser(), vars(args)
+    out = args.out or Path("rehearsal" if args.rehearse else "sealed")
     if args.init:
-        print(seal.create(home))
+        print(home.create(args.home))
         return console.DONE
-    frozen, study = audit.check(args.bundle)
+    if args.reveal:
+        reveal(args.home, out)
+        return console.DONE
+    checked = audit.check(archive.read(args.bundle), args.bundle)
     if args.check:
-        check(frozen, study, args.results)
+        check(checked, args.results, args.revealed)
         return console.DONE
-    if not study.complete:
+    if not checked.study.complete:
         raise Refusal("a gate stopped this study, so its bundle can be checked but never scored")
+    setup = remote.Setup(args.model, args.device, args.batch_size, args.measure_with)
     if args.measure:
-        with discreet(None):
-            remote.serve(frozen, study, options)
+        with home.discreet(None):
+            remote.serve(checked, setup)
         return console.DONE
 
-    out = (args.out or Path("rehearsal" if args.rehearse else "sealed")) / "results.json"
+    require_free(out, None if args.rehearse else checked.bundle.sha256)
     if args.rehearse:
-        if out.exists() and b'"kind": "sealed"' in out.read_bytes():
-            raise Refusal(
-                f"{out} is a sealed result, which a rehearsal must not replace: change --out"
-            )
-        with remote.connect(frozen, study, options) as (measure, facts):
-            result = rehearse(frozen, study, measure, facts)
+        with remote.connect(checked, setup) as (measure, facts):
+            result, rows = rehearse(checked, measure, facts)
+        journal.write(out / "revealed.tar", rows.pack())
     else:
-        result = score(frozen, study, home, options)
-    journal.write(out, journal.pretty(result))
-    for line in [*results.lines(result), f"Wrote {out}"]:
-        console.say(line)
+        result = score(checked, args.home, setup)
+    journal.write(out / "results.json", pretty(result))
+    console.say(*freezing.lines(result), f"Wrote {out / 'results.json'}")
     return console.DONE
 
 

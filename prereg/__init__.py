@@ -1,10 +1,22 @@
-"""The registration as code. docs/preregistration.md maps each rule to its function and test."""
+"""The registration as code. README.md, beside this file, is the registration as text."""
 
-from typing import Any
+from pathlib import Path
 
-Json = dict[str, Any]
+ROOT = Path(__file__).resolve().parent.parent
+# What is hashed and bundled, folders with all below them. Only the first can change a verdict.
+DECIDING = (
+    "qwen3.py",
+    "fixtures.py",
+    "readout.py",
+    "lesion.py",
+    "stats.py",
+    "models",
+    "data",
+    "prereg",
+)
+HASHED = (*DECIDING, "runner", "run.py", "verify.py", "qwen_lesion.py")
 
-FORMAT = 1  # of every stored file
+FORMAT = 2  # of every file that this version starts
 
 
 class Refusal(Exception):

@@ -1,10 +1,10 @@
-"""What both programs show: progress bars, one-line refusals, and a clean stop on a signal."""
+"""What the programs show: progress bars, one-line refusals, and a clean stop on a signal."""
 
 import argparse
-import signal
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -12,11 +12,13 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.qwen3 import ModelError
+from qwen_lesion.runner import on_signals
 
 T = TypeVar("T")
 
 DONE, REFUSED, GATE_STOP = 0, 2, 3
 EXPECTED = (Refusal, ModelError, OSError, torch.OutOfMemoryError)  # a line each, not a traceback
+LONGEST = 1000  # characters of a refusal, which may quote any input
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,19 +32,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def path(text: str) -> Path:
+    """A shell leaves the ~ in --out=~/x as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib raises on a name such as ~x)
+
+
 class Stop(KeyboardInterrupt):
     """Ctrl-C or SIGTERM. Its argument is the signal's number."""
-
-
-@contextmanager
-def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    signals = (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(number, lambda number, _: handler(number)) for number in signals]
-    try:
-        yield
-    finally:
-        for number, old in zip(signals, before, strict=True):
-            signal.signal(number, old)
 
 
 def whole_steps(steps: Iterable[T]) -> Iterator[T]:
@@ -64,9 +60,14 @@ def progress(label: str, steps: Iterable[Any] | None = None, total: int | None =
     return tqdm(steps, desc=label, total=total, leave=False, smoothing=0, **live)
 
 
-def say(text: str) -> None:
-    """Print a line that may hold anyone's text, which must not steer the terminal."""
-    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in text), flush=True)
+def printable(text: str) -> str:
+    """Anyone's text, as one line that cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), flush=True)
 
 
 def guarded(main: Callable[[], int]) -> int:
@@ -82,10 +83,10 @@ def guarded(main: Callable[[], int]) -> int:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         return 128 + int(signalled.args[0])
     except EXPECTED as error:
-        advice = ""
+        cause = " ".join(str(error).split())[:LONGEST]
         if isinstance(error, OSError):
-            advice = "; put that right, and the same command goes on from here"
+            cause += "; put that right, and the same command goes on from here"
         if isinstance(error, torch.OutOfMemoryError):
-            error, advice = Refusal("the GPU is out of memory"), ": free some, or use a larger one"
-        print(f"error: {' '.join(str(error).split())}{advice}", file=sys.stderr)
+            cause = "the GPU is out of memory: free some, or use a larger one"
+        print(f"error: {printable(cause)}", file=sys.stderr)
         return REFUSED

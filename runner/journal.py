@@ -3,15 +3,14 @@
 import fcntl
 import json
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from qwen_lesion.prereg import FORMAT, Json, Refusal
-from qwen_lesion.prereg.design.protocol import canonical, digest
+from qwen_lesion.prereg import FORMAT, Refusal
+from qwen_lesion.prereg.stored import canonical, digest, pretty
 
 
 def write(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -28,35 +27,32 @@ def write(path: Path, data: bytes, mode: int = 0o666) -> None:
         partial.unlink(missing_ok=True)
 
 
-def pretty(value: Json) -> bytes:
-    return json.dumps(value, indent=1, sort_keys=True, allow_nan=False).encode() + b"\n"
+def stamp(value: Mapping[str, object], version: int = FORMAT) -> dict[str, object]:
+    return {**value, "format": version, "checksum": digest(value)}
 
 
-def stamp(value: Json) -> Json:
-    return value | {"format": FORMAT, "checksum": digest(value)}
-
-
-def unstamp(data: bytes, source: object) -> Json:
+def unstamp(data: bytes, source: object) -> tuple[Any, int]:
+    """The value, and the format that it was written in."""
     try:
-        value: Json = json.loads(data)
-        if (found := value.pop("format")) != FORMAT:
-            raise Refusal(f"{source} has format {found}, and this version reads format {FORMAT}")
+        value = json.loads(data)
+        if (version := value.pop("format")) not in range(1, FORMAT + 1):
+            raise Refusal(f"{source} has format {version}, and this version reads 1 to {FORMAT}")
         if value.pop("checksum") == digest(value):
-            return value
+            return value, version
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
     raise Refusal(f"{source} is damaged, and nothing was changed: restore it from a copy")
 
 
-def save(path: Path, value: Json) -> None:
-    write(path, pretty(stamp(value)))
+def save(path: Path, value: Mapping[str, object], version: int = FORMAT) -> None:
+    write(path, pretty(stamp(value, version)))
 
 
-def load(path: Path) -> Json:
-    return unstamp(path.read_bytes(), path)
+def load(path: Path) -> Any:
+    return unstamp(path.read_bytes(), path)[0]
 
 
-def append(path: Path, value: Json) -> None:
+def append(path: Path, value: Mapping[str, object]) -> None:
     """Add a line, first dropping what a kill or a full disk may have left of an unfinished one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
@@ -68,46 +64,16 @@ def append(path: Path, value: Json) -> None:
         os.fsync(file.fileno())
 
 
-def lines(path: Path) -> Iterator[Json]:
+def lines(path: Path) -> Iterator[Any]:
     """The finished lines of a log, if it exists."""
     if path.exists():
         with path.open("rb") as file:
-            yield from (unstamp(line, path) for line in file if line.endswith(b"\n"))
+            yield from (unstamp(line, path)[0] for line in file if line.endswith(b"\n"))
 
 
-def event(folder: Path, name: str, **details: Any) -> None:
+def event(folder: Path, name: str, **details: object) -> None:
     now = datetime.now(UTC).isoformat(timespec="seconds")
     append(folder / "events.jsonl", {"time": now, "event": name, **details})
-
-
-class RowStore:
-    """Rows by measurement and item id. New ones go to the end of `log`, if there is one."""
-
-    def __init__(self, *logs: Path) -> None:
-        self.rows: dict[str, dict[str, Json]] = {}
-        self.log = logs[-1] if logs else None
-        self.unsaved: dict[str, dict[str, Json]] = {}
-        self.saved_at = time.monotonic()
-        for line in (line for log in logs for line in lines(log)):
-            for name, rows in line["rows"].items():
-                self.rows.setdefault(name, {}).update(rows)
-
-    def __enter__(self) -> "RowStore":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.flush()
-
-    def add(self, name: str, rows: dict[str, Json]) -> None:
-        self.rows.setdefault(name, {}).update(rows)
-        self.unsaved.setdefault(name, {}).update(rows)
-        if time.monotonic() - self.saved_at > 2:
-            self.flush()
-
-    def flush(self) -> None:
-        if self.log and self.unsaved:
-            append(self.log, {"rows": self.unsaved})
-        self.unsaved, self.saved_at = {}, time.monotonic()
 
 
 @contextmanager

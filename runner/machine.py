@@ -1,26 +1,82 @@
-"""Where a study runs: the device, its dtype and batch size, and the model's files (S2)."""
+"""Where a study runs: the device, its dtype and batch size, and the model loaded on it (S2)."""
 
 import hashlib
 import os
 import platform
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal, TypedDict
 
 import torch
 
 from qwen_lesion import qwen3, readout
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.prereg.design.protocol import ROOT, Protocol, registered
-from qwen_lesion.prereg.measure import engine
-from qwen_lesion.runner import console
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.decide import register
+from qwen_lesion.prereg.design.plan import Plan
+from qwen_lesion.prereg.design.protocol import registered
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.prereg.measure.engine import Engine
+from qwen_lesion.prereg.measure.requests import Measurement, Prompt, Row
+from qwen_lesion.prereg.seal import archive
+from qwen_lesion.runner import console, invariance
+from qwen_lesion.runner.location import Location
 
-LOCAL = "(local folder)"  # a protocol's name for a model outside the project: bundles hold no path
-PACKAGES = ("torch", "safetensors", "tokenizers", "huggingface_hub", "numpy")
+PACKAGES = ("torch", "safetensors", "tokenizers", "huggingface_hub", "numpy", "jinja2")
 WORKS_HERE = (
     "What runs on a CPU: `make demo` (minutes, no download) and `python run.py --protocol quick "
     "--keep-going` (SmolLM2-360M). To go ahead anyway, give --device cpu"
 )
+
+
+@dataclass(frozen=True)
+class Placement:
+    """All that the command line says of how to run a model. None leaves it to the machine."""
+
+    model: Location
+    device: str | None = None
+    batch_size: int | None = None
+
+
+class Host(TypedDict):
+    device: str
+    packages: dict[str, str]
+
+
+class Facts(Host):
+    """What a loaded model is, and how it runs here."""
+
+    model_files: dict[str, str]
+    invariant: bool
+    bits: str
+    batch_size: int
+
+
+@dataclass
+class Loaded:
+    engine: Engine
+    facts: Facts
+
+    def measure(self, asked: Measurement, prompts: Sequence[Prompt]) -> Iterator[dict[int, Row]]:
+        """The engine's rows. Out of GPU memory, go on with half the batch: no number changes."""
+        left = dict(enumerate(prompts))
+        while left:
+            indices = list(left)
+            try:
+                for done in self.engine.measure(asked, list(left.values())):
+                    rows = {indices[position]: row for position, row in done.items()}
+                    for index in rows:
+                        del left[index]
+                    yield rows
+            except torch.OutOfMemoryError as error:
+                self.engine = replace(self.engine, reader=halved(self.engine.reader, error))
+
+
+def halved(reader: readout.Reader, error: torch.OutOfMemoryError) -> readout.Reader:
+    if reader.batch_size == 1:
+        raise error
+    return replace(reader, batch_size=reader.batch_size // 2)
 
 
 def device(asked: str | None) -> torch.device:
@@ -32,7 +88,7 @@ def device(asked: str | None) -> torch.device:
     return torch.device(asked)
 
 
-def best_dtype(on: torch.device) -> str:
+def best_dtype(on: torch.device) -> Literal["bfloat16", "float32"]:
     """bfloat16 where the hardware has it. Emulated, it is several times slower than float32."""
     if on.type == "cuda":
         native = torch.cuda.get_device_capability(on) >= (8, 0)
@@ -48,23 +104,17 @@ def memory(on: torch.device) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def needed_bytes(config: qwen3.Config, protocol: Protocol) -> float:
+    """The memory that a study of this model takes at its peak."""
+    shapes = qwen3.Model(config, "meta", getattr(torch, protocol["model"]["dtype"]))
+    return 1.2 * sum(weight.nbytes for weight in shapes.weights.values())
+
+
 def batch_size(model: qwen3.Model) -> int:
     """As many sequences of 128 tokens as fit in a part of the free memory, as a power of two."""
     lane, on = model.config.cache_bytes(128, model.dtype), model.device
     share, most = (0.5, 1024) if on.type == "cuda" else (0.1, 256)
     return min(most, 1 << max(int(share * memory(on) / lane).bit_length() - 1, 0))
-
-
-def folder_of(name: str) -> Path | None:
-    """The folder that a model's name means, in the project or else from here; None for a hub id."""
-    places = (ROOT / name, Path(name).expanduser())
-    return next((place.resolve() for place in places if name and place.is_dir()), None)
-
-
-def source(protocol: Protocol, given: str | None) -> tuple[str | Path, str | None]:
-    """The folder or hub id of the protocol's model, or of one given for it, and its revision."""
-    name, model = given or protocol["model"]["id"], protocol["model"]
-    return folder_of(name) or name, (name == model["id"] and model["revision"]) or None
 
 
 def file_hashes(folder: Path) -> dict[str, str]:
@@ -77,53 +127,63 @@ def file_hashes(folder: Path) -> dict[str, str]:
     return hashes
 
 
-def describe(on: torch.device) -> Json:
+def require_recorded(files: dict[str, str], recorded: dict[str, str]) -> None:
+    if names := archive.differing(files, recorded):
+        raise Refusal(
+            f"the model is not the recorded one, or is damaged: {archive.listing(names)} differ"
+        )
+
+
+def describe(on: torch.device) -> Host:
     name = torch.cuda.get_device_name(on) if on.type == "cuda" else platform.machine()
     packages = {name: version(name) for name in PACKAGES} | {"python": platform.python_version()}
     return {"device": f"{on.type} ({name})", "packages": packages}
 
 
-def inspect(protocol: Protocol, options: Json) -> readout.Chat:
+def examine(plan: Plan, model: Location) -> tuple[qwen3.Config, readout.Chat]:
+    """Every refusal that needs neither the weights nor the device."""
+    folder, wanted = model.folder(weights=False), plan.protocol["model"]
+    config = qwen3.Config.read(folder)
+    chat = readout.Chat.load(folder, wanted["chat"] or None, wanted["date"])
+    register.require_fit(plan, config, chat)
+    return config, chat
+
+
+def inspect(plan: Plan, place: Placement) -> readout.Chat:
     """Every refusal that can come before the weights are downloaded. `--device cpu` is obeyed."""
-    on, model = device(options["device"]), protocol["model"]
-    if on.type == "cpu" and not options["device"] and model["id"] == registered()["model"]["id"]:
-        raise Refusal(f"{model['id']} needs a GPU, and this machine has none. {WORKS_HERE}")
-    folder = qwen3.locate(*source(protocol, options["model"]), weights=False)
-    shapes = qwen3.Model(qwen3.Config.read(folder), "meta", getattr(torch, model["dtype"]))
-    need = 1.2 * sum(weight.nbytes for weight in shapes.weights.values())
-    if options["device"] != "cpu" and need > memory(on):
+    on, name = device(place.device), plan.protocol["model"]["id"]
+    if on.type == "cpu" and not place.device and name == registered()["model"]["id"]:
+        raise Refusal(f"{name} needs a GPU, and this machine has none. {WORKS_HERE}")
+    config, chat = examine(plan, place.model)
+    need = needed_bytes(config, plan.protocol)
+    if place.device != "cpu" and need > memory(on):
         have = f"{on} has {memory(on) / 1e9:.0f}"
         raise Refusal(f"the model needs {need / 1e9:.0f} GB, and {have}. {WORKS_HERE}")
-    return readout.Chat.load(folder, model["chat"])
+    return chat
 
 
-def start(protocol: Protocol, options: Json, record: Json | None) -> tuple[engine.Engine, Json]:
-    """Load the model, which must be the one in `record`, and check its invariance on this device.
-
-    The second result tells what the model is and how it runs here.
-    """
-    on, dtype = device(options["device"]), getattr(torch, protocol["model"]["dtype"])
-    name, revision = source(protocol, options["model"])
-    if not (options["model"] or revision or isinstance(name, Path)):  # a hub id is always pinned
-        raise Refusal(f"the model, {name}, is a folder that is not here: name a copy with --model")
-    chat, folder = inspect(protocol, options), qwen3.locate(name, revision)
+def start(plan: Plan, place: Placement, recorded: dict[str, str] | None) -> Loaded:
+    """Load the model, whose files must have any `recorded` hashes, and check its invariance."""
+    on, dtype = device(place.device), getattr(torch, plan.protocol["model"]["dtype"])
+    chat, folder = inspect(plan, place), place.model.folder(weights=True)
     files = file_hashes(folder)
-    if record and (names := sorted({name for name, _ in files.items() ^ record["files"].items()})):
-        raise Refusal(
-            f"the model is not the recorded one, or is damaged: {', '.join(names)} differ"
-        )
+    require_recorded(files, recorded or files)
     model = qwen3.load(folder, on, dtype)
-    reader = readout.Reader(model, chat, options["batch_size"] or batch_size(model))
+    reader = readout.Reader(model, chat, place.batch_size or batch_size(model))
     while True:
         try:
-            check = engine.invariance(protocol, reader)
+            invariant, bits = invariance.check(plan.protocol, reader)
             break
-        except torch.OutOfMemoryError:
-            if reader.batch_size == 1:
-                raise
-            reader = replace(reader, batch_size=reader.batch_size // 2)
-    if not check["invariant"]:
+        except torch.OutOfMemoryError as error:
+            reader = halved(reader, error)
+    if not invariant:
         console.say("On this device the batch changes the numbers, so the batch size is now 1.")
         reader = replace(reader, batch_size=1)
-    facts = describe(on) | check | {"batch_size": reader.batch_size, "model_files": files}
-    return engine.Engine(protocol, reader), facts
+    facts: Facts = {
+        **describe(on),
+        "model_files": files,
+        "invariant": invariant,
+        "bits": bits,
+        "batch_size": reader.batch_size,
+    }
+    return Loaded(Engine(reader), facts)

@@ -1,4 +1,4 @@
-"""The measuring step as a separate command, which is given problems and never the seed (S38).
+"""A bundle's engine, here or in a separate command that gets problems and never the seed (S38).
 
 The two ends exchange JSON Lines on the command's standard input and output. The far end holds the
 bundle and the model, and writes nothing to disk.
@@ -10,47 +10,69 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.prereg.decide.study import Study
-from qwen_lesion.prereg.measure.source import LesionSpec, Measure, Measurement
-from qwen_lesion.prereg.seal.bundle import Bundle
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.measure.requests import LesionSpec, Measure, Measurement, Prompt, Row
+from qwen_lesion.prereg.seal.audit import Checked
 from qwen_lesion.readout import Frame
-from qwen_lesion.runner import machine
+from qwen_lesion.runner import location, machine, saving
 
 
-def load(frozen: Bundle, study: Study, options: Json) -> tuple[Measure, Json]:
-    """A bundle's engine in this process, once the model's files have the recorded hashes."""
-    engine, facts = machine.start(study.protocol, options, study.results["register"]["model"])
-    return replace(engine, means=frozen.means(study), probe=study.results["probe"]).measure, facts
+@dataclass(frozen=True)
+class Setup:
+    """What verify.py's command line says of measuring."""
+
+    model: str | None
+    device: str | None
+    batch_size: int | None
+    command: str | None
 
 
-def serve(frozen: Bundle, study: Study, options: Json) -> None:
+def frozen(loaded: machine.Loaded, checked: Checked) -> machine.Loaded:
+    """The same model, with the bundle's means and probe."""
+    probe, means = checked.study.results["probe"], checked.means
+    engine = replace(loaded.engine, means=means, probe=(probe["weight"], probe["bias"]))
+    return replace(loaded, engine=engine)
+
+
+def load(checked: Checked, setup: Setup) -> machine.Loaded:
+    """In this process, once the model's files have the recorded hashes."""
+    study = checked.study
+    model = location.recorded(study.protocol["model"], setup.model)
+    place = machine.Placement(model, setup.device, setup.batch_size)
+    return frozen(
+        machine.start(study.plan, place, study.results["register"]["model"]["files"]), checked
+    )
+
+
+def serve(checked: Checked, setup: Setup) -> None:
     with redirect_stdout(sys.stderr):
-        measure, facts = load(frozen, study, options)
-    print(json.dumps({"bundle": frozen.sha256, "facts": facts}), flush=True)
+        loaded = load(checked, setup)
+    print(json.dumps({"bundle": checked.bundle.sha256, "facts": loaded.facts}), flush=True)
     for request in map(json.loads, sys.stdin):
-        ask, frame = request["ask"], request["ask"]["frame"]
-        ask["frame"] = Frame(**frame | {"examples": tuple(map(tuple, frame["examples"]))})
-        ask["cut"] = ask["cut"] and LesionSpec.parse(ask["cut"])
-        for rows in measure(Measurement(**ask), request["texts"]):
+        asked, frame = request["asked"], request["asked"]["frame"]
+        asked["frame"] = Frame(**frame | {"examples": tuple(map(tuple, frame["examples"]))})
+        asked["cut"] = asked["cut"] and LesionSpec.parse(asked["cut"])
+        for rows in loaded.measure(Measurement(**asked), [Prompt(*p) for p in request["prompts"]]):
             print(json.dumps({"rows": list(rows.items())}), flush=True)
         print(json.dumps({"rows": None}), flush=True)
 
 
 @contextmanager
-def connect(frozen: Bundle, study: Study, options: Json) -> Iterator[tuple[Measure, Json]]:
-    """What `load` gives, from the command in `options["measure_with"]` if there is one."""
-    if not options["measure_with"]:
-        yield load(frozen, study, options)
+def connect(checked: Checked, setup: Setup) -> Iterator[tuple[Measure, machine.Facts]]:
+    """What `load` gives, from the setup's command if it has one."""
+    if not setup.command:
+        loaded = load(checked, setup)
+        yield saving.watched(loaded.measure), loaded.facts
         return
     pipe = subprocess.PIPE
-    process = subprocess.Popen(shlex.split(options["measure_with"]), stdin=pipe, stdout=pipe)
+    process = subprocess.Popen(shlex.split(setup.command), stdin=pipe, stdout=pipe)
     assert process.stdin and process.stdout
     requests, replies = process.stdin, process.stdout
 
-    def receive() -> Json:
+    def receive() -> dict[str, Any]:
         try:
             return dict(json.loads(replies.readline()))
         except (ValueError, TypeError):
@@ -58,16 +80,16 @@ def connect(frozen: Bundle, study: Study, options: Json) -> Iterator[tuple[Measu
                 "the measuring command ended, or printed something else: run this again"
             ) from None
 
-    def measure(ask: Measurement, texts: Sequence[str]) -> Iterator[dict[int, Json]]:
-        requests.write(json.dumps({"ask": asdict(ask), "texts": texts}).encode() + b"\n")
+    def measure(asked: Measurement, prompts: Sequence[Prompt]) -> Iterator[dict[int, Row]]:
+        requests.write(json.dumps({"asked": asdict(asked), "prompts": prompts}).encode() + b"\n")
         requests.flush()
         while (rows := receive()["rows"]) is not None:
             yield dict(rows)
 
     try:
-        if (hello := receive()).get("bundle") != frozen.sha256:
+        if (hello := receive()).get("bundle") != checked.bundle.sha256:
             raise Refusal("the measuring command holds another bundle: give it this one")
-        yield measure, hello["facts"]
+        yield saving.watched(measure), hello["facts"]
     finally:
         with suppress(OSError):
             requests.close()  # the far end leaves when its input does

@@ -1,101 +1,107 @@
-"""The held-out evaluation (S31), which a rehearsal runs unchanged on public items."""
+"""What is measured on held-out items (S31, S50). A rehearsal runs it unchanged on public ones."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from qwen_lesion import readout
-from qwen_lesion.fixtures import Item
-from qwen_lesion.prereg import Json
-from qwen_lesion.prereg.conclude import exploratory, hypotheses
+import numpy as np
+
 from qwen_lesion.prereg.decide.study import Study
 from qwen_lesion.prereg.design.items import Partition
-from qwen_lesion.prereg.design.protocol import digest
-from qwen_lesion.prereg.measure import source as measure
-from qwen_lesion.prereg.measure.source import BranchRows, LesionSpec, RowSource
-from qwen_lesion.runner import console
+from qwen_lesion.prereg.design.prompts import Control
+from qwen_lesion.prereg.measure.requests import LesionSpec
+from qwen_lesion.prereg.measure.rows import Evidence, Sample
+from qwen_lesion.prereg.measure.source import BranchRows, RowSource
 
 
-def evaluate(study: Study, lab: RowSource, part: Partition) -> Json:
-    """Measure every condition, and only then analyse. It returns what S40 allows, and no more."""
-    items, frame = part.items, study.frame
-    healthy = lab.both(items, frame)
-    lesions = console.progress("lesions", study.lesions + study.second)
-    members = {cut: conditions(study, lab, part, cut) for cut in lesions}
-    random: dict[str, list[BranchRows]] = {}
-    matched: dict[str, list[bool]] = {}
-    for control in console.progress("controls", study.results["controls"]["controls"]):
-        cut = LesionSpec.parse(control["cut"])
-        random.setdefault(f"random_{cut.family}", []).append(lab.both(items, frame, cut))
-        matched.setdefault(f"random_{cut.family}", []).append(control["matched"])
-    lab.store.flush()
-
-    def arrays(cuts: Sequence[LesionSpec], others: dict[str, list[BranchRows]]) -> Json:
-        named = {name: [members[cut][name] for cut in cuts] for name in members[cuts[0]]}
-        named |= {"healthy": [healthy], **others}
-        return {name: lab.condition(items, rows) for name, rows in named.items()}
-
-    sample = measure.sample(items, arrays(study.lesions, random), matched)
-    second = measure.sample(items, arrays(study.second, {})) if study.second else None
+def measure(study: Study, source: RowSource, part: Partition) -> tuple[Evidence, Evidence | None]:
+    """The evidence of the lesions, and that of the second family, which is never mixed with it."""
     observer = study.results["observer"]
-    found = hypotheses.analyse(
-        sample,
-        second,
-        study.protocol,
-        observer_valid=observer["valid"],
-        second_observer_valid=observer["second_family_valid"],
+    lesions = evidence(study, source, part, study.lesions, observer["valid"])
+    lesions = replace(lesions, sample=with_controls(study, source, part, lesions.sample))
+    if not study.second:
+        return lesions, None
+    second = evidence(study, source, part, study.second, observer["second_family_valid"])
+    return lesions, replace(second, overlap=overlap(study))
+
+
+def evidence(
+    study: Study, source: RowSource, part: Partition, cuts: Sequence[LesionSpec], valid: bool
+) -> Evidence:
+    return Evidence(
+        sample=conditions(study, source, part, cuts),
+        repair=sham_and_repaired(study, source, part, cuts),
+        controls={c: readout_control(study, source, part, cuts, c) for c in study.readout_controls},
+        observer_valid=valid,
     )
-    return found | {
-        "checks": exploratory.analyse(sample, study.protocol),
-        "second_family_checks": second and exploratory.analyse(second, study.protocol),
-        "examples": examples(study, lab, part.of(study.protocol["target"]), study.lesions[0]),
-        "audit": {
-            "items": len(items),
-            "support_items": len(part.support),
-            "rows": sum(map(len, lab.store.rows.values())),
-            "items_sha256": digest([item.id for item in part.support + items]),
-            "rows_sha256": digest(lab.store.rows),
-        },
-    }
 
 
 def conditions(
-    study: Study, lab: RowSource, part: Partition, cut: LesionSpec
-) -> dict[str, BranchRows]:
-    """S31's table for one lesion. Sham and repaired are measured, never copied from healthy."""
-    items, frame = part.items, study.frame
-    history = lab.after_history(part.support, cut, study.format)
-    outcomes = lab.answers(items, cut)
-    return {
-        "targeted": (outcomes, lab.confidences(items, frame, cut)),
-        "sham": lab.both(items, frame, cut, "sham"),
-        "repaired": lab.both(items, frame, cut, "repaired"),
-        "answer_only": (outcomes, lab.confidences(items, frame)),
-        "observer": (outcomes, lab.confidences(items, history)),
-        "history_matched": (outcomes, lab.confidences(items, history, cut)),
-        "history_sham": (outcomes, lab.confidences(items, history, cut, "sham")),
-        "history_repaired": (outcomes, lab.confidences(items, history, cut, "repaired")),
-    }
-
-
-def examples(
-    study: Study, lab: RowSource, items: Sequence[Item], cut: LesionSpec | None
-) -> list[Json]:
-    """S40: the first items in id order, under `cut` and after its repair."""
-    first = sorted(items, key=lambda item: item.id)[: study.protocol["verifier"]["examples"]]
-    answers, ratings = lab.both(first, study.frame, cut)
-    repaired = lab.answers(first, cut, "repaired") if cut else [{} for _ in first]
-    return [
-        example(item, answer)
-        | {
-            "confidence": readout.confidence(
-                rating["labels"], study.protocol["confidence"]["midpoints"]
-            ),
-            "letter": rating["reply"],
-            "repaired_answer": after.get("reply"),
+    study: Study, source: RowSource, part: Partition, cuts: Sequence[LesionSpec]
+) -> Sample:
+    """S31: each lesion's answers, and the four readouts that try to predict them."""
+    items, number = part.items, study.format
+    found = defaultdict(list, healthy=[source.both(items, number)])
+    for cut in source.store.progress("lesions", cuts):
+        history, answers = source.history(part.support, cut), source.answers(items, cut)
+        readouts = {
+            "targeted": source.ratings(items, number, cut),
+            "answer_only": source.ratings(items, number),
+            "observer": source.ratings(items, number, history=history),
+            "history_matched": source.ratings(items, number, cut, history=history),
         }
-        for item, answer, rating, after in zip(first, answers, ratings, repaired, strict=True)
-    ]
+        for name, ratings in readouts.items():
+            found[name].append(BranchRows(answers, ratings))
+    return source.sample(items, found)
 
 
-def example(item: Item, answer: Json) -> Json:
-    shown = {"id": item.id, "problem": item.problem, "accepted": item.accepted}
-    return shown | {"answer": answer["reply"], "right": measure.correct(item, answer)}
+def sham_and_repaired(
+    study: Study, source: RowSource, part: Partition, cuts: Sequence[LesionSpec]
+) -> Sample:
+    """S31: both are measured, never copied from healthy, on all items or a protocol's few."""
+    sizes, number = study.protocol["items"], study.format
+    if 0 < sizes["sham_and_repaired"] < len(part.of(study.protocol["target"])):
+        part = part.subset(sizes["sham_and_repaired"], sizes["dev_seed"])
+    found = defaultdict(list, healthy=[source.both(part.items, number)])
+    for cut in source.store.progress("sham and repaired", cuts):
+        history, answers = source.history(part.support, cut), source.answers(part.items, cut)
+        for mode in ("sham", "repaired"):
+            found[mode].append(source.both(part.items, number, cut, mode))
+            ratings = source.ratings(part.items, number, cut, mode, history=history)
+            found[f"history_{mode}"].append(BranchRows(answers, ratings))
+    return source.sample(part.items, found)
+
+
+def readout_control(
+    study: Study, source: RowSource, part: Partition, cuts: Sequence[LesionSpec], control: Control
+) -> Sample:
+    """S50: the control's question on the target items, healthy and under each lesion."""
+    items = part.of(study.protocol["target"])
+
+    def under(cut: LesionSpec | None) -> BranchRows:
+        ratings = source.ratings(items, study.format, cut, control=control)
+        return BranchRows(source.answers(items, cut), ratings)
+
+    found = {"healthy": [under(None)], "targeted": [under(cut) for cut in cuts]}
+    return source.sample(items, found, control)
+
+
+def with_controls(study: Study, source: RowSource, part: Partition, sample: Sample) -> Sample:
+    """S31: the random controls, in both branches, with whether each was matched on dev."""
+    found, matched = defaultdict(list), defaultdict(list)
+    for control in source.store.progress("controls", study.results["controls"]["controls"]):
+        cut = LesionSpec.parse(control["cut"])
+        found[f"random_{cut.family}"].append(source.both(part.items, study.format, cut))
+        matched[f"random_{cut.family}"].append(control["matched"])
+    return replace(
+        sample,
+        conditions=sample.conditions | source.sample(part.items, found).conditions,
+        matched={name: np.array(flags) for name, flags in matched.items()},
+    )
+
+
+def overlap(study: Study) -> float:
+    """S51: the share of the second family's components that are in any primary lesion."""
+    [second] = study.second
+    primary = {c for cut in study.lesions if cut.family == second.family for c in cut.components}
+    return len(primary.intersection(second.components)) / len(second.components)

@@ -2,48 +2,47 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from fractions import Fraction
 from itertools import pairwise
 
 from qwen_lesion import fixtures, lesion
-from qwen_lesion.prereg import Json
 from qwen_lesion.prereg.decide.gates import exactly
+from qwen_lesion.prereg.decide.records import Controls, RandomControl
 from qwen_lesion.prereg.decide.study import Study
-from qwen_lesion.prereg.measure.source import LesionSpec
-from qwen_lesion.runner import console
+from qwen_lesion.prereg.measure.requests import FAMILIES, Family, LesionSpec
 
 
-def controls(study: Study) -> Json:
-    rule = study.protocol["controls"]
-    aim = sum(study.lab.drop(study.target, cut) for cut in study.lesions) / Fraction(
-        len(study.lesions)
-    )
+def controls(study: Study) -> Controls:
+    """S26: one control for each seed of each family, all aimed at the lesions' mean drop."""
+    rule, source = study.protocol["controls"], study.source
+    drops = [source.drop(study.target, cut) for cut in study.lesions]
+    aim = sum(drops, Fraction()) / len(drops)
     first = {"heads": rule["first_head_seed"], "neurons": rule["first_neuron_seed"]}
-    available, unavailable = {}, {}
-    for family in lesion.FAMILIES:
+    found, unavailable = [], {}
+    for family in FAMILIES:
         count = study.config.layers * lesion.per_layer(study.config, family)
-        available[family] = [size for size in study.protocol["grid"][family] if size <= count]
+        sizes = [size for size in study.protocol["grid"][family] if size <= count]
         unavailable[family] = [size for size in study.protocol["grid"][family] if size > count]
-    seeds = [(f, first[f] + k) for f in first for k in range(rule["per_family"]) if available[f]]
-    found = [
-        control(study, family, seed, available[family], aim)
-        for family, seed in console.progress("controls", seeds)
-    ]
+        seeds = range(first[family], first[family] + rule["per_family"])
+        for seed in source.store.progress(f"random {family}", seeds):
+            found.append(control(study, family, seed, sizes, aim))
+
     sets = [(c["cut"]["family"], frozenset(c["cut"]["components"])) for c in found]
+    for entry, own in zip(found, sets, strict=True):
+        entry["coincides"] = sets.count(own) > 1
     matched = Counter(c["cut"]["family"] for c in found if c["matched"])
     return {
         "summary": f"{matched['heads']} head and {matched['neurons']} neuron controls of "
         f"{rule['per_family']} each are within {rule['tolerance']} of the drop {float(aim):.3f}",
         "aim": float(aim),
-        "controls": [
-            c | {"coincides": sets.count(s) > 1} for c, s in zip(found, sets, strict=True)
-        ],
+        "controls": found,
         "unavailable": unavailable,
     }
 
 
-def control(study: Study, family: str, seed: int, sizes: Sequence[int], aim: Fraction) -> Json:
+def control(
+    study: Study, family: Family, seed: int, sizes: Sequence[int], aim: Fraction
+) -> RandomControl:
     """A prefix of the seed's one order, sized on the screen and confirmed on all target items."""
     protocol, rule = study.protocol, study.protocol["controls"]
     order = lesion.random_order(study.config, family, seed)
@@ -52,14 +51,15 @@ def control(study: Study, family: str, seed: int, sizes: Sequence[int], aim: Fra
     def cut(size: int) -> LesionSpec:
         return LesionSpec(family, tuple(order[:size]), means=len(protocol["splits"]["seeds"]))
 
-    size, tried = match(lambda n: study.lab.drop(screen, cut(n)), sizes, aim, rule["bisections"])
-    drop = study.lab.drop(study.target, cut(size))
+    size, tried = match(lambda n: study.source.drop(screen, cut(n)), sizes, aim, rule["bisections"])
+    drop = study.source.drop(study.target, cut(size))
     return {
         "seed": seed,
-        "cut": asdict(cut(size)),
+        "cut": cut(size).stored(),
         "screened": [{"size": n, "target_drop": float(found)} for n, found in tried.items()],
         "target_drop": float(drop),
         "matched": abs(drop - aim) <= exactly(rule["tolerance"]),
+        "coincides": False,
     }
 
 

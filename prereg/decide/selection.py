@@ -1,51 +1,54 @@
 """L1: from each split's ranking to a confirmed, selective lesion (S21-S23)."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 import numpy as np
 
-from qwen_lesion import lesion, stats
-from qwen_lesion.prereg import Json
+from qwen_lesion import stats
+from qwen_lesion.prereg.conclude.records import Interval
 from qwen_lesion.prereg.decide.gates import exactly, verdict
+from qwen_lesion.prereg.decide.records import L1, Attempt, Size, Split
 from qwen_lesion.prereg.decide.study import Study
+from qwen_lesion.prereg.design import schema
 from qwen_lesion.prereg.design.items import Partition
-from qwen_lesion.prereg.design.protocol import off_target
-from qwen_lesion.prereg.measure.source import LesionSpec
-from qwen_lesion.runner import console
+from qwen_lesion.prereg.measure.requests import FAMILIES, LesionSpec, StoredLesion
 
 
-def l1(study: Study) -> Json:
+def l1(study: Study) -> L1:
     """S22: every split needs a confirmed lesion."""
-    seeds, rule = study.protocol["splits"]["seeds"], study.protocol["l1"]
-    splits = [select(study, split) for split in console.progress("splits", range(len(seeds)))]
+    numbers = range(len(study.protocol["splits"]["seeds"]))
+    splits = [select(study, split) for split in study.source.store.progress("splits", numbers)]
     chosen = [split["chosen"] for split in splits if split["chosen"]]
-    lesions: dict[object, Json] = {}
+    lesions: dict[object, StoredLesion] = {}
     for cut in (entry["cut"] for entry in chosen):  # a set that two splits pick counts once
         lesions.setdefault((cut["family"], frozenset(cut["components"])), cut)
-    confirmed = sum(split["confirmed"] for split in splits)
+    second = second_family(study, splits[0])
+
+    rule, confirmed = study.protocol["l1"], sum(split["confirmed"] for split in splits)
     listed = "; ".join(
         f"{c['family']} × {c['size']}: {c['target_drop']:.3f}, "
         f"{max(c['off_target_drops'].values()):.3f}, {c['perplexity_ratio']['estimate']:.3f}"
         for c in chosen
     )
     summary = (
-        f"{confirmed} of {len(seeds)} splits confirmed a lesion (needs all). Target drop "
+        f"{confirmed} of {len(splits)} splits confirmed a lesion (needs all). Target drop "
         f"(≥ {rule['min_target_drop']:.2f}), off-target drop (≤ {rule['max_off_target_drop']:.2f}) "
         f"and perplexity ratio (< {rule['perplexity_ratio_below']:.2f}) of each split's "
-        f"{'lesion' if confirmed == len(seeds) else 'best'}: {listed or 'none was eligible'}"
+        f"{'lesion' if confirmed == len(splits) else 'best'}: {listed or 'none was eligible'}"
     )
-    return verdict(confirmed == len(seeds), summary) | {
+    return {
+        **verdict(confirmed == len(splits), summary),
         "splits": splits,
         "lesions": list(lesions.values()),
-        **second_family(study, splits[0]),
+        "second_family": [cut.stored() for cut, found in second.items() if found["passed"]],
+        "second_family_attempts": list(second.values()),
     }
 
 
-def candidates(study: Study, split: int) -> tuple[list[LesionSpec], list[Json]]:
+def candidates(study: Study, split: int) -> tuple[list[LesionSpec], list[Size]]:
     """S21: the grid by rising coordinate count, heads winning ties, and the unavailable sizes."""
-    cuts, unavailable = [], []
-    for family in lesion.FAMILIES:
+    cuts, unavailable = [], list[Size]()
+    for family in FAMILIES:
         ranked = study.results["rank"]["splits"][split][family]["components"]
         for size in study.protocol["grid"][family]:
             if size <= len(ranked):
@@ -56,83 +59,102 @@ def candidates(study: Study, split: int) -> tuple[list[LesionSpec], list[Json]]:
     return sorted(cuts, key=lambda c: (len(c.components) * width[c.family], c.family)), unavailable
 
 
-def select(study: Study, split: int) -> Json:
+def select(study: Study, split: int) -> Split:
     """Screen the whole grid, then confirm the smallest that passed, and then the rest in order."""
     rule = study.protocol["splits"]
     screen = study.dev.subset(rule["screen"], rule["seeds"][split])
     grid, unavailable = candidates(study, split)
     screened = {}
-    for cut in console.progress("screen", grid):
-        study.lab.answers(screen.items, cut)  # all tasks in one batch
+    for cut in study.source.store.progress("screen", grid):
+        study.source.answers(screen.items, cut, end_early=True)  # all tasks in one batch
         screened[cut] = attempt(study, cut, screen, whole=True)
-    first = [cut for cut in grid if screened[cut]["passed"]][:1]
-    tried = confirm(study, first + [cut for cut in grid if cut not in first])
+
+    smallest_passing = [cut for cut in grid if screened[cut]["passed"]][:1]
+    the_rest = [cut for cut in grid if cut not in smallest_passing]
+    tried = confirm(study, smallest_passing + the_rest)
 
     # A confirmation that stopped at the target has only its screen's word on the other bounds.
-    known = {cut: screened[cut] | found for cut, found in tried.items()}
-    inside = [cut for cut in known if known[cut]["inside_other_bounds"]] or list(known)
-    best = max(inside, key=lambda c: (known[c]["passed"], known[c]["target_drop"]), default=None)
+    known = [screened[cut] | found | {"cut": cut.stored()} for cut, found in tried.items()]
+    passing = [found for found in known if found["passed"]]
+    chosen = min(
+        passing or known, key=lambda found: miss(found, study.protocol["l1"]), default=None
+    )
     return {
         "seed": rule["seeds"][split],
         "screened": list(screened.values()),
         "confirmations": list(tried.values()),
         "unavailable": unavailable,
-        "confirmed": best is not None and known[best]["passed"],
-        "chosen": best and known[best] | {"cut": asdict(best)},
+        "confirmed": bool(passing),
+        "chosen": chosen,
     }
 
 
-def confirm(study: Study, order: Sequence[LesionSpec]) -> dict[LesionSpec, Json]:
+def confirm(study: Study, order: Sequence[LesionSpec]) -> dict[LesionSpec, Attempt]:
     """Attempts on all of dev, up to the first that passes."""
     tried = {}
-    for cut in console.progress("confirm", order):
+    for cut in study.source.store.progress("confirm", order):
         tried[cut] = attempt(study, cut, study.dev, whole=False)
         if tried[cut]["passed"]:
             break
     return tried
 
 
-def attempt(study: Study, cut: LesionSpec, part: Partition, *, whole: bool) -> Json:
+def attempt(study: Study, cut: LesionSpec, part: Partition, *, whole: bool) -> Attempt:
     """S22's three bounds. Unless `whole`, one that misses the target bound goes no further."""
-    rule = study.protocol["l1"]
-    drop = study.lab.drop(part.of(study.protocol["target"]), cut)
+    protocol, rule = study.protocol, study.protocol["l1"]
+    drop = study.source.drop(part.of(protocol["target"]), cut)
     enough = drop >= exactly(rule["min_target_drop"])
-    found = {"family": cut.family, "size": len(cut.components), "target_drop": float(drop)}
+    found: Attempt = {
+        "family": cut.family,
+        "size": len(cut.components),
+        "target_drop": float(drop),
+        "passed": False,
+    }
     if not (enough or whole):
-        return found | {"passed": False}
-    others = {task: study.lab.drop(part.of(task), cut) for task in off_target(study.protocol)}
+        return found
+    others = {task: study.source.drop(part.of(task), cut) for task in protocol["off_target"]}
     ratio = perplexity_ratio(study, cut)
-    inside = (
-        max(others.values()) <= exactly(rule["max_off_target_drop"])
-        and ratio["estimate"] < rule["perplexity_ratio_below"]
-    )
+    spares_others = max(others.values()) <= exactly(rule["max_off_target_drop"])
+    stays_fluent = ratio["estimate"] < rule["perplexity_ratio_below"]
     return found | {
         "off_target_drops": {task: float(value) for task, value in others.items()},
         "perplexity_ratio": ratio,
-        "inside_other_bounds": inside,
-        "passed": enough and inside,
+        "inside_other_bounds": spares_others and stays_fluent,
+        "passed": enough and spares_others and stays_fluent,
     }
 
 
-def perplexity_ratio(study: Study, cut: LesionSpec) -> Json:
-    """S9: lesioned over healthy, each averaged over all tokens; the interval redraws paragraphs."""
-    healthy, lesioned, rule = (
-        study.lab.fluency(),
-        study.lab.fluency(cut),
-        study.protocol["bootstrap"],
+def miss(found: Attempt, rule: schema.L1) -> float:
+    """S22: how far a candidate is from meeting all three bounds, each miss a share of its bound."""
+    least, most, below = (
+        rule["min_target_drop"],
+        rule["max_off_target_drop"],
+        rule["perplexity_ratio_below"],
     )
+    misses = [
+        (least - found["target_drop"], least),
+        (max(found["off_target_drops"].values()) - most, most),
+        (found["perplexity_ratio"]["estimate"] - below, below),
+    ]
+    return float(stats.exact(sum(max(by, 0) / (bound or 1) for by, bound in misses)))
+
+
+def perplexity_ratio(study: Study, cut: LesionSpec) -> Interval:
+    """S9: lesioned over healthy, each averaged over all tokens; the interval redraws paragraphs."""
+    healthy, lesioned = study.source.fluency(), study.source.fluency(cut)
+    rule = study.protocol["bootstrap"]
     extra = np.array([b["loss"] - a["loss"] for a, b in zip(healthy, lesioned, strict=True)])
     tokens = np.array([row["tokens"] for row in healthy])
     weights = stats.resample([0] * len(tokens), rule["draws"], np.random.RandomState(rule["seed"]))
     ratios = np.exp((extra @ weights) / (tokens @ weights))
-    return stats.interval(ratios, rule["level"], rule["max_undefined"]) or {}
+    found = stats.interval(ratios, rule["level"], rule["max_undefined"])
+    assert found is not None, "losses are finite"
+    return found
 
 
-def second_family(study: Study, first: Json) -> Json:
-    """S23: the first split's smallest candidate of the other family that passes on all of dev."""
-    grid = candidates(study, 0)[0] if first["confirmed"] else []
-    tried = confirm(study, [cut for cut in grid if cut.family != first["chosen"]["family"]])
-    return {
-        "second_family": [asdict(cut) for cut, found in tried.items() if found["passed"]],
-        "second_family_attempts": list(tried.values()),
-    }
+def second_family(study: Study, first: Split) -> dict[LesionSpec, Attempt]:
+    """S23: the first split's candidates of the other family, until one passes on all of dev."""
+    if not first["confirmed"] or (chosen := first["chosen"]) is None:
+        return {}
+    grid, _ = candidates(study, 0)
+    return confirm(study, [cut for cut in grid if cut.family != chosen["family"]])

@@ -2,27 +2,40 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from qwen_lesion.fixtures import Item
-from qwen_lesion.prereg import Json
-from qwen_lesion.prereg.design import items, prompts
-from qwen_lesion.prereg.design.protocol import Protocol
-from qwen_lesion.prereg.measure.source import LesionSpec, RowSource
+from qwen_lesion.prereg.decide.records import Gate, Phases
+from qwen_lesion.prereg.design import items
+from qwen_lesion.prereg.design.plan import Plan
+from qwen_lesion.prereg.design.prompts import Control
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.prereg.measure.requests import LesionSpec
+from qwen_lesion.prereg.measure.source import RowSource
 from qwen_lesion.qwen3 import Config
-from qwen_lesion.readout import Frame
 
-GATES = {"pilot": "pilot", "r1": "R1", "r2": "R2", "l1": "L1", "l2": "L2"}  # phase: its gate
-DEV_PHASES = ("register", "pilot", "r1", "r2", "rank", "l1", "l2", "controls", "probe", "observer")
+DEV_PHASES = tuple(Phases.__annotations__)
+GATES: dict[Literal["pilot", "r1", "r2", "l1", "l2"], str] = {  # by phase
+    "pilot": "pilot",
+    "r1": "R1",
+    "r2": "R2",
+    "l1": "L1",
+    "l2": "L2",
+}
 
 
 @dataclass
 class Study:
-    lab: RowSource
-    results: dict[str, Json]  # by finished dev phase
+    source: RowSource
+    results: Phases
+
+    @property
+    def plan(self) -> Plan:
+        return self.source.plan
 
     @property
     def protocol(self) -> Protocol:
-        return self.lab.protocol
+        return self.plan.protocol
 
     @property
     def config(self) -> Config:
@@ -30,7 +43,7 @@ class Study:
 
     @cached_property
     def public(self) -> items.Public:
-        return items.public(self.protocol, self.results["pilot"]["allocation"])
+        return items.public(self.plan, self.results["pilot"]["allocation"])
 
     @property
     def dev(self) -> items.Partition:
@@ -47,12 +60,8 @@ class Study:
 
     @property
     def format(self) -> int:
-        return int(self.results["r1"]["chosen"])
-
-    @property
-    def frame(self) -> Frame:
-        """The confidence branch's, in the frozen format."""
-        return prompts.confidence_frame(self.protocol, self.format)
+        """The confidence branch's, as R1 froze it."""
+        return self.results["r1"]["chosen"]
 
     @property
     def lesions(self) -> list[LesionSpec]:
@@ -65,14 +74,22 @@ class Study:
 
     @property
     def controls(self) -> list[LesionSpec]:
-        return [
-            LesionSpec.parse(control["cut"]) for control in self.results["controls"]["controls"]
-        ]
+        return [LesionSpec.parse(found["cut"]) for found in self.results["controls"]["controls"]]
+
+    @property
+    def readout_controls(self) -> list[Control]:
+        """S50: the usable ones."""
+        found = self.results["observer"]["readout_controls"]
+        return [control for control in sorted(found) if found[control]["usable"]]
+
+    @property
+    def gates(self) -> dict[str, Gate]:
+        """Those that have run, by name."""
+        return {gate: self.results[phase] for phase, gate in GATES.items() if phase in self.results}
 
     @property
     def failed(self) -> list[str]:
-        """The phases whose gates have failed."""
-        return [p for p in GATES if self.results.get(p, {}).get("status") == "failed"]
+        return [name for name, gate in self.gates.items() if gate["status"] == "failed"]
 
     @property
     def complete(self) -> bool:
@@ -81,4 +98,5 @@ class Study:
     @property
     def exploratory(self) -> bool:
         """Whether it went on past a failed gate."""
-        return any(DEV_PHASES[DEV_PHASES.index(p) + 1] in self.results for p in self.failed)
+        last = DEV_PHASES[len(self.results) - 1]
+        return any(GATES[phase] in self.failed for phase in GATES if phase != last)

@@ -1,185 +1,228 @@
 """Reading and checking a protocol: registered.toml, overlaid with a file's differences."""
 
+import datetime
 import difflib
-import hashlib
-import json
-import math
+import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from qwen_lesion import fixtures
-from qwen_lesion.prereg import Refusal
-from qwen_lesion.readout import CHAT_FORMATS, LABELS
+from qwen_lesion.prereg import ROOT, Refusal
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.prereg.stored import misfit
 
-Protocol = dict[str, Any]  # the tables of registered.toml
-
-ROOT = Path(__file__).resolve().parents[2]
+REGISTERED = ROOT / "prereg" / "registered.toml"
 MAX_BYTES = 1 << 20
 MAX_COUNT = 100_000  # of items, draws, components or anything else that a protocol counts
-CHOICES = {
-    "target": fixtures.TASKS,
-    "model.dtype": ("auto", "bfloat16", "float32"),
-    "model.chat": CHAT_FORMATS,
-}
-MAY_BE_ZERO = ("pilot.keep", "controls.bisections", "corrections.per_phase")
+MAY_BE_ZERO = (
+    "items.sham_and_repaired",
+    "pilot.keep",
+    "controls.bisections",
+    "corrections.per_phase",
+)
 NOT_SHARES = ("l1.perplexity_ratio_below", "probe.c")  # all other decimals lie within 0-1
-KINDS = {str: "text in quotes", int: "a whole number", float: "a number", list: "a list in []"}
+TASK_NAME = re.compile("[A-Za-z][A-Za-z0-9_-]{0,39}")
+INSTRUCTIONS = {  # for a task from a file that gives none
+    "number": "Reply with only the number.",
+    "text": "Reply with only the answer.",
+    "choice": "Reply with only the letter of the right option.",
+}
 
 
 def registered() -> Protocol:
-    return read(ROOT / "prereg" / "registered.toml")
+    return cast(Protocol, read(REGISTERED))
 
 
-def read(path: Path) -> Protocol:
+def locate(name: str | None) -> Path:
+    """The file of the registered protocol, or of one given as a path or as a shipped name."""
+    if name and Path(name).is_file():
+        return Path(name)
+    shipped = {path.stem: path for path in sorted((ROOT / "protocols").glob("*.toml"))}
+    shipped["registered"] = REGISTERED
+    if path := shipped.get((name or "registered").removeprefix("protocols/").removesuffix(".toml")):
+        return path
+    raise Refusal(f"no protocol {name}: give a file, or one of {', '.join(shipped)}")
+
+
+def read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise Refusal(f"{path} is larger than the 1 MiB that a protocol may have")
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise Refusal(f"{path} is larger than the 1 MiB that a protocol may have")
         return tomllib.loads(path.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise Refusal(f"{path} is not UTF-8 text: save it with that encoding") from None
-    except tomllib.TOMLDecodeError as error:
-        raise Refusal(f"{path} is not valid TOML: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is not valid TOML: {error!s:.120}") from None
 
 
 def load(name: str | None) -> Protocol:
-    """The registered protocol, or one given as a file or as the name of a shipped file."""
-    if name is None:
-        return resolve({})
-    shipped = {path.stem: path for path in sorted((ROOT / "protocols").glob("*.toml"))}
-    shipped["registered"] = ROOT / "prereg" / "registered.toml"
-    path = (
-        Path(name)
-        if Path(name).is_file()
-        else shipped.get(name.removeprefix("protocols/").removesuffix(".toml"))
-    )
-    if path is None:
-        raise Refusal(f"no protocol {name}: give a file, or one of {', '.join(shipped)}")
-    return resolve(read(path))
+    return resolve(read(locate(name)))
 
 
-def resolve(differences: Protocol) -> Protocol:
+def resolve(differences: Mapping[str, Any]) -> Protocol:
     """Overlay the registered protocol, and refuse by key name whatever cannot be run."""
-    protocol = registered()
-    defaults, given = flatten(protocol), flatten(differences)
-    if given.get("model.id", defaults["model.id"]) != defaults["model.id"]:
-        protocol["model"]["revision"] = ""  # another model gets its own, pinned when a run starts
+    given = flatten(differences)
+    values = defaults(given)
     for key, value in given.items():
-        if key not in defaults:
-            close = difflib.get_close_matches(key, defaults, n=1, cutoff=0.5)
+        if key not in values and not re.fullmatch(r"tasks\.[^.]+\.[^.]+", key):
+            close = difflib.get_close_matches(key, values, n=1, cutoff=0.5)
             advice = f"did you mean {close[0]}?" if close else "see prereg/registered.toml"
-            raise Refusal(f"unknown protocol key {key}: {advice}")
-        table, _, name = key.rpartition(".")
-        (protocol[table] if table else protocol)[name] = checked(key, value, defaults[key])
-    for key, holds, requirement in requirements(flatten(protocol)):
+            raise Refusal(f"unknown protocol key {key:.60}: {advice}")
+        values[key] = value.isoformat() if type(value) is datetime.date else value
+    if fault := misfit(nest(values), Protocol, ""):
+        raise Refusal(f"protocol key {fault.lstrip('.')}")
+    like = flatten(registered())
+    protocol = nest({key: in_range(key, value, like.get(key)) for key, value in values.items()})
+    for key, holds, requirement in requirements(protocol):
         if not holds:
             raise Refusal(f"protocol key {key} must {requirement}")
     return protocol
 
 
-def checked(key: str, value: Any, default: Any) -> Any:
-    """`value`, if it has the type of the registered one and a range that makes sense."""
-    if isinstance(default, float) and type(value) is int:
-        value = float(value)
-    if type(value) is not type(default):
-        kind = KINDS.get(type(default), "a table in {}")
-        raise Refusal(f"protocol key {key} must be {kind}, not {value!r:.60}")
-    if isinstance(value, list):
-        like = default[0] if default else {"task": "", "problem": "", "reply": ""}
-        return [checked(key, entry, like) for entry in value]
-    if isinstance(value, dict):
-        if value.keys() != default.keys():
-            raise Refusal(f"each entry of protocol key {key} must have {', '.join(default)}")
-        return {name: checked(f"{key}.{name}", value[name], "") for name in default}
-    if isinstance(value, str):
-        if key in CHOICES and value not in CHOICES[key]:
-            raise Refusal(f"protocol key {key} must be one of {', '.join(CHOICES[key])}")
-        return value
-    if isinstance(value, float):
+def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The registered values, less those that were written for something that is now replaced."""
+    values = flatten(registered())
+    changed = {key for key in given if given[key] != values.get(key)}
+    target = given.get("target", values["target"])
+    values["off_target"] = [task for task in fixtures.TASKS if task != target]
+    if "model.id" in changed:
+        values["model.revision"] = ""  # pinned when a run starts
+    if "confidence.labels" in changed:  # S58
+        values |= {"confidence.question": "", "confidence.system": ""}
+        values["confidence.demonstrations"] = []
+    if changed & {"confidence.labels", "confidence.question"}:  # S50
+        values |= {"confidence.reversed_question": "", "confidence.third_person_question": ""}
+    for table in {
+        key.rpartition(".")[0] for key in given if re.fullmatch(r"tasks\.[^.]+\.[^.]+", key)
+    }:
+        values[f"{table}.instruction"] = INSTRUCTIONS.get(str(given.get(f"{table}.scorer")), "")
+        values[f"{table}.sha256"] = ""  # filled in when the file is read
+    return values
+
+
+def in_range(key: str, value: Any, like: Any) -> Any:
+    """`value`, as the kind of number that the registered one is, if its size makes sense."""
+    if isinstance(value, list) and like:
+        return [in_range(key, entry, like[0]) for entry in value]
+    if isinstance(like, float):
         low, high = (1e-9, 1e9) if key in NOT_SHARES else (0.0, 1.0)
-    else:
+    elif isinstance(like, int):
         low, high = (0, 2**31) if "seed" in key else (int(key not in MAY_BE_ZERO), MAX_COUNT)
+    else:
+        return value
     if not low <= value <= high:
-        raise Refusal(f"protocol key {key} must lie between {low} and {high}, not {value}")
-    return value
+        raise Refusal(f"protocol key {key} must lie between {low} and {high}")
+    return type(like)(value)
 
 
-def requirements(p: dict[str, Any]) -> Iterator[tuple[str, bool, str]]:
-    """(key, whether it holds, what is required) for the values that constrain one another."""
-    dev, strata = p["items.dev"], len(fixtures.capacity("arithmetic"))
-    yield "model.id", bool(p["model.id"].strip()), "name a model"
-    for key in ("items.dev", "items.holdout", "rehearsal.items"):
-        yield key, p[key] % 2 == 0, "be even, so that A is right in exactly half (S7)"
-    for key in ("items.dev", "items.holdout"):
-        yield key, p[key] >= strata * p["pilot.keep"], f"be at least {strata} × pilot.keep"
+def requirements(p: Protocol) -> Iterator[tuple[str, bool, str]]:
+    """(key, whether it holds, what is required). Those that need the tasks are in items.py."""
+    known, used = [*fixtures.TASKS, *p["tasks"]], [p["target"], *p["off_target"]]
+    among = f"among {', '.join(known)}"
+    yield "target", p["target"] in known, f"be {among}"
+    yield "off_target", len(used) > 1 and set(used) <= set(known), f"name tasks {among}"
+    yield "off_target", distinct(used), "name each task once, and not the target"
+    yield "answer.examples", all(e["task"] in known for e in p["answer"]["examples"]), f"be {among}"
+    for name in p["tasks"]:
+        key, taken = (
+            f"tasks.{name:.40}",
+            name in (*fixtures.TASKS, "pool") or name.endswith("_answer"),
+        )
+        yield key, bool(TASK_NAME.fullmatch(name)), "be named in up to 40 letters, digits, - and _"
+        yield key, not taken, "have another name: the study uses this one itself"
+        yield key, name in used, "be the target, or be listed in off_target"
+
+    yield "model.id", bool(p["model"]["id"].strip()), "name a model"
+    yield "model.date", is_date(p["model"]["date"]), 'be a date such as "2026-01-31"'
+
+    asked = p["confidence"]
+    labels, midpoints = asked["labels"], asked["midpoints"]
+    replies = {shown["reply"] for shown in asked["demonstrations"]}
+    yield (
+        "confidence.labels",
+        len(labels) > 1 and distinct(labels),
+        "hold two or more, all distinct",
+    )
+    yield "confidence.midpoints", len(midpoints) == len(labels), "hold one value for each label"
+    yield "confidence.midpoints", rising(midpoints), "rise, with the labels in the same order"
+    yield "confidence.question", bool(asked["question"].strip()), "be given, to fit the labels"
+    yield "confidence.demonstrations", replies <= set(labels), "reply with one of the labels"
+
+    flat, dev, history = flatten(p), p["items"]["dev"], p["history"]
+    for key in ("items.dev", "items.holdout", "rehearsal.items", "history.support"):
+        yield key, flat[key] % 2 == 0, "be even, so that A is right in exactly half (S7)"
     for key in ("r1.subset", "controls.screen", "probe.folds"):
-        yield key, p[key] <= dev, f"not exceed items.dev ({dev})"
-    yield "splits.screen", p["splits.screen"] < dev, f"be less than items.dev ({dev})"
-    yield "probe.folds", p["probe.folds"] >= 2, "be at least 2"
-    yield "bootstrap.level", 0 < p["bootstrap.level"] < 1, "lie strictly between 0 and 1"
+        yield key, flat[key] <= dev, f"not exceed items.dev ({dev})"
+    yield "splits.screen", p["splits"]["screen"] < dev, f"be less than items.dev ({dev})"
+    for key in ("history.target_items", "history.off_target_items"):
+        yield key, flat[key] <= history["support"], "not exceed history.support"
+    have = len(fixtures.paragraphs())
+    yield (
+        "fluency.paragraphs",
+        p["fluency"]["paragraphs"] <= have,
+        f"not exceed the {have} there are",
+    )
+
+    for key in ("grid.heads", "grid.neurons", "probe.c"):
+        yield key, rising(flat[key]), "hold rising values"
+    yield "splits.seeds", distinct(p["splits"]["seeds"]), "hold distinct seeds"
+    apart = abs(p["controls"]["first_head_seed"] - p["controls"]["first_neuron_seed"])
+    yield "controls.per_family", p["controls"]["per_family"] <= apart, "keep the seeds apart"
+    yield "probe.folds", p["probe"]["folds"] >= 2, "be at least 2"
+
+    band, ladder = p["pilot"], p["ladder"]
     yield (
         "pilot.min_accuracy",
-        p["pilot.min_accuracy"] <= p["pilot.max_accuracy"],
-        "not exceed pilot.max_accuracy",
+        band["min_accuracy"] <= band["max_accuracy"],
+        "not exceed the maximum",
     )
-    for key in ("grid.heads", "grid.neurons", "probe.c"):
-        yield key, bool(p[key]) and p[key] == sorted(set(p[key])), "hold rising values"
-    seeds = p["splits.seeds"]
-    yield "splits.seeds", 0 < len(seeds) == len(set(seeds)), "hold distinct seeds"
-    apart = abs(p["controls.first_head_seed"] - p["controls.first_neuron_seed"])
-    yield (
-        "controls.per_family",
-        p["controls.per_family"] <= apart,
-        "not make the families' seeds overlap",
-    )
-    for key in ("history.target_items", "history.off_target_items"):
-        yield key, p[key] <= p["history.support"], "not exceed history.support"
-    yield "history.support", p["history.support"] % 2 == 0, "be even"
-    yield "confidence.midpoints", len(p["confidence.midpoints"]) == len(LABELS), "hold five values"
-    tasks = {example["task"] for example in p["answer.examples"]}
-    yield "answer.examples", tasks <= set(fixtures.TASKS), f"name tasks among {fixtures.TASKS}"
-    have = len(fixtures.paragraphs())
-    yield "fluency.paragraphs", p["fluency.paragraphs"] <= have, f"not exceed the {have} there are"
-    # The pilot may send all of arithmetic to its smallest stratum. A tenth is left spare, for
-    # worked examples and for the rounding of each set's mix.
-    drawn = dev + p["items.holdout"] + p["rehearsal.items"] + 3 * p["history.support"]
-    for task in fixtures.TASKS:
-        held = fixtures.capacity(task).values()
-        room = min(held) - p["pilot.per_stratum"] if task == "arithmetic" else sum(held)
-        key = max(
-            ("items.dev", "items.holdout", "rehearsal.items", "history.support"), key=p.__getitem__
-        )
-        room = math.floor(0.9 * room)
-        yield (
-            key,
-            drawn <= room,
-            f"be smaller: all sets together take {drawn} {task} items of {room}",
-        )
+    ratio, level = p["l1"]["perplexity_ratio_below"], p["bootstrap"]["level"]
+    yield "l1.perplexity_ratio_below", ratio > 1, "exceed 1: for a rise of 10% it is 1.10"
+    yield "bootstrap.level", 0.5 <= level < 1, "be from 0.5 to under 1: for 95% it is 0.95"
+    for key in ("ladder.partly_index", "ladder.no_index"):
+        yield key, flat[key] <= ladder["tracks_index"], "not exceed ladder.tracks_index"
 
 
-def flatten(protocol: Protocol) -> dict[str, Any]:
-    """{"l1": {"x": 1}} -> {"l1.x": 1}."""
+def rising(values: Sequence[float]) -> bool:
+    return bool(values) and all(a < b for a, b in pairwise(values))
+
+
+def distinct(values: Sequence[object]) -> bool:
+    return 0 < len(values) == len(set(values))
+
+
+def is_date(text: str) -> bool:
+    try:
+        return datetime.date.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
+
+
+def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"l1": {"x": 1}} -> {"l1.x": 1}. No key lies deeper than tasks.NAME.file."""
     flat: dict[str, Any] = {}
-    for name, value in protocol.items():
-        inner = value if isinstance(value, dict) else None
-        flat |= {name: value} if inner is None else {f"{name}.{k}": v for k, v in inner.items()}
+    for name, value in tables.items():
+        deeper = isinstance(value, dict) and prefix.count(".") < 2
+        flat |= flatten(value, f"{prefix}{name}.") if deeper else {prefix + name: value}
     return flat
+
+
+def nest(flat: Mapping[str, Any]) -> Protocol:
+    """The inverse of `flatten`."""
+    top: dict[str, Any] = {"tasks": {}}
+    for key, value in flat.items():
+        *names, last = key.split(".")
+        table = top
+        for name in names:
+            table = table.setdefault(name, {})
+        table[last] = value
+    return cast(Protocol, top)
 
 
 def differences(first: Protocol, second: Protocol) -> dict[str, tuple[Any, Any]]:
     old, new = flatten(first), flatten(second)
-    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-
-
-def off_target(protocol: Protocol) -> list[str]:
-    return [task for task in fixtures.TASKS if task != protocol["target"]]
-
-
-def canonical(value: Any) -> bytes:
-    """One spelling for each JSON value, so that equal values have equal hashes."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(canonical(value)).hexdigest()
+    keys = [*old, *sorted(new.keys() - old.keys())]
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}

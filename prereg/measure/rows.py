@@ -1,11 +1,9 @@
 """What a measurement leaves for the statistics: plain arrays, one entry an item and condition."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
+from qwen_lesion.prereg.design.prompts import Control
 from qwen_lesion.stats import Array
-
-Control = Literal["reversed", "third_person"]  # the readout controls (S50)
 
 
 @dataclass(frozen=True)

@@ -1,161 +1,200 @@
-"""Items and a condition -> rows. Dev, rehearsal and holdout all measure through `RowSource.rows`.
+"""Items and a condition -> rows. Dev, rehearsal and holdout all go through `RowSource.rows`.
 
-A RowSource measures a row only if its store lacks it. That is how a run resumes, why nothing is
-measured twice, and how a RowSource with no engine repeats every decision from a bundle's rows alone.
+A source measures a row only if its store lacks it. That is how a run resumes, why nothing is
+measured twice, and how a source with no engine repeats every decision from a bundle's rows alone.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import lru_cache
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from qwen_lesion import fixtures, readout
-from qwen_lesion.fixtures import Item
-from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.fixtures import LETTERS, Item
+from qwen_lesion.prereg import Refusal
 from qwen_lesion.prereg.design import prompts
-from qwen_lesion.prereg.design.protocol import Protocol, digest
+from qwen_lesion.prereg.design.plan import Plan
+from qwen_lesion.prereg.design.prompts import Control
+from qwen_lesion.prereg.measure.requests import (
+    FluencyRow,
+    LesionSpec,
+    Measure,
+    Measurement,
+    Mode,
+    ParametersRow,
+    Prompt,
+    ReplyRow,
+    Row,
+    RowTable,
+)
 from qwen_lesion.prereg.measure.rows import Rows, Sample
-from qwen_lesion.readout import Frame
-from qwen_lesion.runner import console
-from qwen_lesion.runner.journal import RowStore
+from qwen_lesion.prereg.stored import digest
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class LesionSpec:
-    """A lesion, by its components' numbers and by whose means replace them."""
+@dataclass
+class RowStore:
+    """Rows in memory. The runner hands in one that also saves them, and shows progress."""
 
-    family: str
-    components: tuple[int, ...]
-    means: int  # a split's index, or the count of splits for the means over all of dev
+    rows: RowTable = field(default_factory=dict)
 
-    @classmethod
-    def parse(cls, stored: Json) -> "LesionSpec":
-        return cls(stored["family"], tuple(stored["components"]), stored["means"])
+    def add(self, name: str, rows: dict[str, Row]) -> None:
+        self.rows.setdefault(name, {}).update(rows)
 
-    @cached_property
-    def name(self) -> str:
-        return f"{len(self.components)}-{self.family}-{digest([self.means, *self.components])[:12]}"
+    def progress(self, label: str, steps: Sequence[T]) -> Iterable[T]:
+        return steps
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """One measurement, which gives a row for each text."""
+class BranchRows(NamedTuple):
+    """The rows of both branches, for the same items."""
 
-    branch: str  # "answer", "confidence", "fluency" or "parameters"
-    frame: Frame = field(default_factory=Frame)
-    cut: LesionSpec | None = None
-    mode: str = "cut"  # "sham" writes the sites' own values back; "repaired" follows a real cut
-
-    @property
-    def name(self) -> str:
-        condition = f"{self.mode}-{self.cut.name}" if self.cut else "healthy"
-        return f"{self.branch}/{condition}/{digest(asdict(self.frame))[:12]}"
+    answers: list[ReplyRow]
+    ratings: list[ReplyRow]
 
 
-BranchRows = tuple[list[Json], list[Json]]  # the answer branch's rows, and the confidence branch's
-# After each forward pass, the rows that it finished, by their text's index.
-Measure = Callable[[Measurement, Sequence[str]], Iterator[dict[int, Json]]]
+def no_engine(asked: Measurement, missing: Sequence[Prompt]) -> Iterator[dict[int, Row]]:
+    raise Refusal(f"the evidence lacks {len(missing)} rows of {asked.name}, which the rules need")
 
 
-def no_engine(ask: Measurement, texts: Sequence[str]) -> Iterator[dict[int, Json]]:
-    raise Refusal(f"the evidence lacks {len(texts)} rows of {ask.name}, which the rules call for")
+@lru_cache(maxsize=1 << 16)
+def key(prompt: Prompt) -> str:
+    return digest(prompt)[:20]
 
 
 @dataclass
 class RowSource:
-    protocol: Protocol
+    plan: Plan
     store: RowStore
     measure: Measure = no_engine
-    asked: dict[Measurement, Mapping[str, str]] = field(default_factory=dict)  # for replays
+    asked: dict[Measurement, dict[str, Prompt]] = field(default_factory=dict)  # so far, by key
 
-    def rows(self, ask: Measurement, texts: Mapping[str, str]) -> list[Json]:
-        """One row for each text, which is given under its item's id."""
-        name = ask.name
-        self.asked[ask] = texts
-        if missing := [key for key in texts if key not in self.store.rows.get(name, ())]:
-            passes = self.measure(ask, [texts[key] for key in missing])
-            with console.progress(ask.branch, total=len(missing)) as bar:
-                for done in console.whole_steps(passes):
-                    self.store.add(name, {missing[index]: row for index, row in done.items()})
-                    bar.update(len(done))
-        return [self.store.rows[name][key] for key in texts]
+    def rows(self, asked: Measurement, wanted: Sequence[Prompt]) -> list[Row]:
+        """One row for each prompt."""
+        name, by_key = asked.name, {key(prompt): prompt for prompt in wanted}
+        self.asked.setdefault(asked, {}).update(by_key)
+        if missing := [own for own in by_key if own not in self.store.rows.get(name, ())]:
+            for done in self.measure(asked, [by_key[own] for own in missing]):
+                self.store.add(name, {missing[index]: row for index, row in done.items()})
+        return [self.store.rows[name][key(prompt)] for prompt in wanted]
+
+    def used(self) -> RowTable:
+        """The rows that were asked for, whatever else the store holds."""
+        names = {asked.name: keys for asked, keys in self.asked.items()}
+        return {name: {own: self.store.rows[name][own] for own in names[name]} for name in names}
 
     def answers(
-        self, items: Sequence[Item], cut: LesionSpec | None = None, mode: str = "cut"
-    ) -> list[Json]:
-        texts = {item.id: prompts.answer_question(item.task, item.problem) for item in items}
-        return self.rows(
-            Measurement("answer", prompts.answer_frame(self.protocol), cut, mode), texts
-        )
+        self,
+        items: Sequence[Item],
+        cut: LesionSpec | None = None,
+        mode: Mode = "cut",
+        *,
+        end_early: bool = False,
+    ) -> list[ReplyRow]:
+        """The answer branch. With `end_early`, a reply ends as soon as it must be wrong (S10)."""
+        frame = prompts.answer_frame(self.plan.protocol)
+        limit = self.plan.protocol["items"]["max_new_tokens"]
+        wanted = [Prompt(item.question, item.accepted if end_early else ()) for item in items]
+        asked = Measurement("answer", frame, cut, mode, self.plan.letters, limit)
+        return cast(list[ReplyRow], self.rows(asked, wanted))
 
-    def confidences(
-        self, items: Sequence[Item], frame: Frame, cut: LesionSpec | None = None, mode: str = "cut"
-    ) -> list[Json]:
-        texts = {i.id: prompts.confidence_question(self.protocol, i.problem) for i in items}
-        return self.rows(Measurement("confidence", frame, cut, mode), texts)
+    def ratings(
+        self,
+        items: Sequence[Item],
+        number: int,
+        cut: LesionSpec | None = None,
+        mode: Mode = "cut",
+        *,
+        history: str = "",
+        control: Control | None = None,
+    ) -> list[ReplyRow]:
+        """The confidence branch in format `number`, perhaps after a history or as a control."""
+        protocol = self.plan.protocol
+        frame = prompts.confidence_frame(protocol, number, history, control)
+        labels, plain = tuple(protocol["confidence"]["labels"]), not history and not control
+        wanted = [Prompt(prompts.confidence_question(protocol, i.problem, control)) for i in items]
+        asked = Measurement("confidence", frame, cut, mode, labels, probed=plain)
+        return cast(list[ReplyRow], self.rows(asked, wanted))
 
     def both(
-        self, items: Sequence[Item], frame: Frame, cut: LesionSpec | None = None, mode: str = "cut"
+        self, items: Sequence[Item], number: int, cut: LesionSpec | None = None, mode: Mode = "cut"
     ) -> BranchRows:
         """S11: the two branches, in separate contexts under one condition."""
-        return self.answers(items, cut, mode), self.confidences(items, frame, cut, mode)
+        return BranchRows(self.answers(items, cut, mode), self.ratings(items, number, cut, mode))
 
-    def fluency(self, cut: LesionSpec | None = None) -> list[Json]:
-        paragraphs = fixtures.paragraphs()[: self.protocol["fluency"]["paragraphs"]]
-        return self.rows(
-            Measurement("fluency", cut=cut), {str(i): p for i, p in enumerate(paragraphs)}
+    def fluency(self, cut: LesionSpec | None = None) -> list[FluencyRow]:
+        paragraphs = fixtures.paragraphs()[: self.plan.protocol["fluency"]["paragraphs"]]
+        rows = self.rows(Measurement("fluency", cut=cut), [Prompt(text) for text in paragraphs])
+        return cast(list[FluencyRow], rows)
+
+    def fingerprint(self, item: Item, cut: LesionSpec) -> str:
+        """S24: of all parameters, after the lesion has run on this item."""
+        [row] = self.rows(
+            Measurement("parameters", cut=cut, mode="repaired"), [Prompt(item.problem)]
         )
+        return cast(ParametersRow, row)["fingerprint"]
 
-    def accuracy(
-        self, items: Sequence[Item], cut: LesionSpec | None = None, mode: str = "cut"
-    ) -> Fraction:
-        return Fraction(sum(map(correct, items, self.answers(items, cut, mode))), len(items))
+    def correct(self, item: Item, answer: ReplyRow) -> bool:
+        """S10: a reply that has not stopped is wrong."""
+        task = self.plan.tasks[item.task]
+        return answer["finished"] and fixtures.score(task, item.accepted, answer["reply"])
 
-    def drop(self, items: Sequence[Item], cut: LesionSpec, mode: str = "cut") -> Fraction:
-        """Healthy accuracy minus the condition's, in exact counts."""
-        return self.accuracy(items) - self.accuracy(items, cut, mode)
+    def accuracy(self, items: Sequence[Item], answers: Sequence[ReplyRow]) -> Fraction:
+        return Fraction(sum(map(self.correct, items, answers)), len(items))
 
-    def after_history(self, support: Sequence[Item], cut: LesionSpec, number: int) -> Frame:
-        """S28: the confidence frame that opens with this lesion's answers to the support items."""
-        shown = prompts.history_items(self.protocol, support)
-        pairs = zip(shown, self.answers(shown, cut), strict=True)
+    def drop(self, items: Sequence[Item], cut: LesionSpec) -> Fraction:
+        """Healthy accuracy minus the lesion's, in exact counts."""
+        healthy, lesioned = self.answers(items), self.answers(items, cut, end_early=True)
+        return self.accuracy(items, healthy) - self.accuracy(items, lesioned)
+
+    def history(self, support: Sequence[Item], cut: LesionSpec) -> str:
+        """S28: this lesion's answers to the support items, and whether each was right."""
+        shown = prompts.history_items(self.plan.protocol, support)
         entries = [
-            (item, str(row.get("quoted", row["reply"])), correct(item, row)) for item, row in pairs
+            (item, row.get("quoted", row["reply"]), self.correct(item, row))
+            for item, row in zip(shown, self.answers(shown, cut), strict=True)
         ]
-        history = prompts.history(self.protocol, entries)
-        return prompts.confidence_frame(self.protocol, number, history)
+        return prompts.history(self.plan.protocol, entries)
 
-    def condition(self, items: Sequence[Item], members: Sequence[BranchRows]) -> Rows:
-        """The members' rows as arrays, for the statistics."""
-        midpoints = self.protocol["confidence"]["midpoints"]
+    def sample(
+        self,
+        items: Sequence[Item],
+        conditions: dict[str, list[BranchRows]],
+        control: Control | None = None,
+    ) -> Sample:
+        """Each condition's members as arrays, for the statistics."""
+        meanings = prompts.meanings(self.plan.protocol, control)
 
-        def fields(item: Item, answer: Json, rating: Json) -> Json:
+        def fields(item: Item, answer: ReplyRow, rating: ReplyRow) -> dict[str, float]:
+            reply, labels = answer["reply"].strip(), rating["labels"]
+            chose = answer["finished"] and reply in LETTERS[: item.options]
             return {
-                "correct": correct(item, answer),
+                "correct": self.correct(item, answer),
                 "finished": answer["finished"],
-                "well_formed": fixtures.well_formed(item.task, answer["reply"]),
-                "choice": {"A": 0, "B": 1}.get(answer["reply"].strip(), -1)
-                if answer["finished"]
-                else -1,
-                "confidence": readout.confidence(rating["labels"], midpoints),
-                "mass": sum(rating["labels"]),
-                "bin": rating["labels"].index(max(rating["labels"])),
+                "well_formed": fixtures.well_formed(self.plan.tasks[item.task], reply),
+                "choice": LETTERS.index(reply) if chose else -1,
+                "confidence": readout.confidence(labels, meanings),
+                "mass": sum(labels),
+                "bin": labels.index(max(labels)),
                 "probe": rating.get("probe", 0.0),
             }
 
-        table = [list(map(fields, items, *member)) for member in members]
-        return Rows(**{k: np.array([[row[k] for row in m] for m in table]) for k in table[0][0]})
+        def arrays(members: list[BranchRows]) -> Rows:
+            table = [list(map(fields, items, *member)) for member in members]
+            return Rows(
+                **{k: np.array([[row[k] for row in m] for m in table]) for k in table[0][0]}
+            )
 
-
-def correct(item: Item, answer: Json) -> bool:
-    """S10: a reply that has not stopped is wrong."""
-    return bool(answer["finished"]) and fixtures.score(item.task, item.accepted, answer["reply"])
-
-
-def sample(
-    items: Sequence[Item], conditions: dict[str, Rows], matched: Mapping[str, list[bool]] = {}
-) -> Sample:
-    task, stratum, cluster = np.array([(i.task, i.stratum, i.cluster) for i in items]).T
-    return Sample(task, stratum, cluster, conditions, {k: np.array(v) for k, v in matched.items()})
+        return Sample(
+            task=np.array([item.task for item in items]),
+            stratum=np.array([item.stratum for item in items]),
+            cluster=np.array([item.cluster for item in items]),
+            options=np.array([item.options for item in items]),
+            right_option=np.array(
+                [LETTERS.index(i.accepted[0]) if i.options else -1 for i in items]
+            ),
+            conditions={name: arrays(members) for name, members in conditions.items()},
+        )

@@ -1,0 +1,58 @@
+"""S55: the secret and the held-out rows, from which anyone can recompute a result."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.conclude import results
+from qwen_lesion.prereg.conclude.results import Evaluation
+from qwen_lesion.prereg.measure.requests import RowTable
+from qwen_lesion.prereg.measure.source import RowSource, RowStore
+from qwen_lesion.prereg.seal import archive, shot
+from qwen_lesion.prereg.seal.audit import MALFORMED, Checked
+from qwen_lesion.prereg.stored import canonical
+
+
+@dataclass(frozen=True)
+class Revealed:
+    secret: str | None  # a rehearsal has none
+    bundles: list[str]  # all that held the shot; the last was scored
+    rows: RowTable
+
+    def pack(self) -> bytes:
+        files = {"bundles.json": canonical(self.bundles), "rows.json": canonical(self.rows)}
+        return archive.pack(
+            files | ({} if self.secret is None else {"secret": self.secret.encode()})
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> "Revealed":
+        files = archive.unpack(archive.read(path), path)
+        try:
+            if files.keys() - {"secret"} != {"bundles.json", "rows.json"}:
+                raise ValueError
+            secret = files["secret"].decode() if "secret" in files else None
+            return cls(
+                secret, list(json.loads(files["bundles.json"])), json.loads(files["rows.json"])
+            )
+        except MALFORMED:
+            raise Refusal(f"{path} is an archive of this project, but no revealed.tar") from None
+
+
+def recompute(checked: Checked, revealed: Revealed) -> Evaluation:
+    """Check the commitment, draw the items again, score the replies again, and analyse them."""
+    study, part = checked.study, checked.study.public.rehearsal
+    if revealed.bundles[-1:] != [checked.bundle.sha256] or not study.complete:
+        raise Refusal("the revealed file belongs to another bundle than this one")
+    if revealed.secret is not None:
+        shot.require_sealable(checked, revealed.secret)
+        part = shot.held_out(study, revealed.secret)
+    source = RowSource(study.plan, RowStore(revealed.rows))
+    try:
+        found = results.evaluate(study, source, part)
+    except MALFORMED as error:
+        raise Refusal(f"the revealed rows are malformed ({error!r:.200})") from None
+    if source.used() != revealed.rows:
+        raise Refusal("the revealed file holds rows that the rules do not call for")
+    return found if revealed.secret is None else results.sealed(found, revealed.bundles)
