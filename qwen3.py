@@ -1,100 +1,37 @@
-"""Weights -> logits: dense Qwen3 and SmolLM2, with the lesion as an argument.
+"""Weights -> logits, with the lesion as an argument: dense Qwen3, and the families built like it.
 
 A sequence's numbers depend on that sequence and the lesion alone, never on its batch. All
 tokens are packed as [tokens, hidden]; `linear`, `swiglu` and `Layer.attend` each say what they
-do to keep a row independent of the others.
+do to keep a row independent of the others. Where a family departs from Qwen3, a field of Config
+says so (models/families.py).
 """
 
 import hashlib
-import json
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-TEXT_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-]
+from qwen_lesion.models import ModelError as ModelError
+from qwen_lesion.models import checkpoint
+from qwen_lesion.models import read_json as read_json
+from qwen_lesion.models.checkpoint import TEXT_FILES as TEXT_FILES
+from qwen_lesion.models.checkpoint import locate as locate
+from qwen_lesion.models.checkpoint import weight_files as weight_files
+from qwen_lesion.models.families import Config as Config
+
 ROW_TILE = {"cpu": 32, "cuda": 512}  # see `linear`
-KEY_TILE = 16  # see `Cache.plan`
+KEY_TILE = 16  # see `Span.shape`
 GROUP_SIZE = {"cpu": 1 << 20, "cuda": 1 << 27}  # values in the keys that one attention call copies
 QUERY_TILE = {"cpu": 8, "cuda": 1}  # the CPU's attention rounds by how its scratch is aligned
-
-
-class ModelError(ValueError):
-    """A model that cannot be found, read or run faithfully."""
-
-
-@dataclass(frozen=True)
-class Config:
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    neurons: int  # in one layer's MLP
-    vocabulary: int
-    eps: float
-    rope_theta: float
-    tied: bool
-    qk_norm: bool  # the only difference between Qwen3 (True) and SmolLM2 (False)
-
-    def cache_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        """The keys and values of that many tokens, over all layers."""
-        return tokens * 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
-
-    @classmethod
-    def read(cls, folder: Path) -> "Config":
-        return cls.parse(read_json(folder / "config.json"))
-
-    @classmethod
-    def parse(cls, raw: Mapping[str, Any]) -> "Config":
-        """Refuse every option that this forward pass would ignore."""
-        rope = raw.get("rope_parameters") or raw
-        unsupported = {
-            f"model_type {raw.get('model_type')}": raw.get("model_type") not in ("qwen3", "llama"),
-            "num_experts": raw.get("num_experts"),
-            "quantization_config": raw.get("quantization_config"),
-            "rope_scaling": raw.get("rope_scaling"),
-            "rope_type": rope.get("rope_type", "default") != "default",
-            "use_sliding_window": raw.get("use_sliding_window"),
-            "sliding_attention": "sliding_attention" in (raw.get("layer_types") or []),
-            "attention_bias": raw.get("attention_bias"),
-            "mlp_bias": raw.get("mlp_bias"),
-            "hidden_act": raw.get("hidden_act", "silu") != "silu",
-        }
-        if found := [name for name, present in unsupported.items() if present]:
-            raise ModelError(f"unsupported architecture ({found[0]}): use dense Qwen3 or SmolLM2")
-        try:
-            return cls(
-                layers=raw["num_hidden_layers"],
-                hidden=raw["hidden_size"],
-                heads=raw["num_attention_heads"],
-                kv_heads=raw["num_key_value_heads"],
-                head_dim=raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
-                neurons=raw["intermediate_size"],
-                vocabulary=raw["vocab_size"],
-                eps=raw["rms_norm_eps"],
-                rope_theta=rope["rope_theta"],
-                tied=raw.get("tie_word_embeddings", False),
-                qk_norm=raw["model_type"] == "qwen3",
-            )
-        except KeyError as error:
-            raise ModelError(f"the model's config.json lacks {error}") from None
 
 
 @dataclass(frozen=True)
@@ -104,13 +41,27 @@ class Lesion:
     heads: Mapping[tuple[int, int], Tensor] = field(default_factory=dict)  # [head_dim] each
     neurons: Mapping[tuple[int, int], Tensor | float] = field(default_factory=dict)
     sham: bool = False
+    strength: float = 1.0  # an activation a becomes a + strength · (value − a)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.strength <= 1:
+            raise ValueError(f"a lesion's strength is from 0 to 1, not {self.strength}")
+        if self.sham not in (False, True):
+            raise ValueError(f"sham is True or False, not {self.sham}: is it meant as strength=?")
 
 
 class Edit(NamedTuple):
     """A lesion's part in one input to o_proj or down_proj."""
 
     columns: Tensor
-    values: Tensor | None  # None in a sham
+    values: Tensor
+    strength: float  # 0 in a sham
+
+    def moved(self, own: Tensor) -> Tensor:
+        """[tokens, columns]. Both ends are exact, which the sum in between would not be."""
+        if self.strength in (0, 1):
+            return self.values if self.strength else own
+        return (own + self.strength * (self.values - own.float())).to(own.dtype)
 
 
 Edits = Mapping[tuple[int, str], Edit]  # by (layer, "heads" or "neurons")
@@ -122,6 +73,22 @@ class Span(NamedTuple):
     lane: int
     start: int
     ids: Sequence[int]
+
+    def shape(self) -> tuple[int, int]:
+        """Of its attention: (tokens, keys).
+
+        The keys are rounded up to KEY_TILE by the span's own length, so that few shapes occur.
+        The extra keys lie in its future, where the causal mask already hides them.
+        """
+        return len(self.ids), round_up(self.start + len(self.ids), KEY_TILE)
+
+
+class Places(NamedTuple):
+    """Where a run of neighbouring spans of one shape lies."""
+
+    lanes: Tensor  # [spans, 1]
+    at: Tensor  # [spans, tokens]: the positions of the new tokens
+    key_at: Tensor  # [keys]: the positions that they attend to
 
 
 class Group(NamedTuple):
@@ -142,11 +109,12 @@ class Step:
     groups: list[Group]
     edits: Edits
     sites: list[Tensor] | None  # if a list, it collects each input to o_proj and down_proj
+    windowed: "Step | None" = None  # the same pass for the layers with a sliding window
 
     def site(self, x: Tensor, layer: int, family: str) -> Tensor:
         """The only place where a lesion acts."""
         if edit := self.edits.get((layer, family)):
-            x[:, edit.columns] = x[:, edit.columns] if edit.values is None else edit.values
+            x[:, edit.columns] = edit.moved(x[:, edit.columns])
         if self.sites is not None:
             self.sites.append(x)
         return x
@@ -166,64 +134,84 @@ class Cache:
         return positions + lanes * self.width * (positions >= self.shared)
 
     def plan(self, spans: Sequence[Span], edits: Edits, sites: list[Tensor] | None = None) -> Step:
-        """Lay out one forward pass.
+        """Lay out one forward pass."""
+        model = self.model
+        runs = [self.places(list(alike)) for _, alike in groupby(spans, Span.shape)]
+        written = torch.cat([self.slots(lanes, at).flatten() for lanes, at, _ in runs])
+        positions = torch.cat([at.flatten() for _, at, _ in runs])
+        cos, sin = model.rotation(positions, model.frequencies)
+        step = Step(written, cos, sin, self.groups(runs), edits, sites)
+        if not model.config.windowed:
+            return step
+        cos, sin = model.rotation(positions, model.window_frequencies)
+        groups = self.groups(runs, model.config.window)
+        return replace(step, windowed=replace(step, cos=cos, sin=sin, groups=groups))
 
-        A span's keys are rounded up to KEY_TILE by its own length, so that few groups are needed.
-        The extra keys lie in its future, where the causal mask already hides them.
-        """
-        c, device, dtype = self.model.config, self.model.device, self.model.dtype
-        groups, written, positions, row = [], [], [], 0
-        for (tokens, keys), members in groupby(
-            spans, lambda s: (len(s.ids), round_up(s.start + len(s.ids), KEY_TILE))
-        ):
-            lanes, starts = torch.tensor([s[:2] for s in members], device=device).split(1, dim=1)
-            at = starts + torch.arange(tokens, device=device)  # [spans, tokens]
-            key_at = torch.arange(keys, device=device)
-            future = key_at > at.repeat_interleave(c.heads // c.kv_heads, dim=1)[:, None, :, None]
-            mask = torch.zeros_like(future, dtype=dtype).masked_fill_(future, -torch.inf)
+    def places(self, spans: Sequence[Span]) -> Places:
+        device, (tokens, keys) = self.model.device, spans[0].shape()
+        lanes = torch.tensor([[span.lane] for span in spans], device=device)
+        starts = torch.tensor([[span.start] for span in spans], device=device)
+        at = starts + torch.arange(tokens, device=device)
+        return Places(lanes, at, torch.arange(keys, device=device))
+
+    def groups(self, runs: Sequence[Places], window: int = 0) -> list[Group]:
+        """The attention calls of a pass: one for each run of spans, or several for a large one."""
+        c, groups, row = self.model.config, [], 0
+        for lanes, at, key_at in runs:
+            query_at = at.repeat_interleave(c.heads // c.kv_heads, dim=1)[:, None, :, None]
+            hidden = key_at > query_at
+            if window:
+                hidden |= key_at <= query_at - window
+            mask = torch.zeros_like(hidden, dtype=self.model.dtype).masked_fill_(hidden, -torch.inf)
+            # The extra keys repeat the span's last one, as a slot not yet written may hold NaN.
             read = self.slots(lanes, key_at.minimum(at[:, -1:]))
-            most = max(1, GROUP_SIZE[device.type] // (keys * c.kv_heads * c.head_dim))
-            for some, masks in zip(read.split(most), mask.split(most), strict=True):
-                rows = slice(row, row := row + len(some) * tokens)
-                groups.append(Group(rows, some, pad_rows(masks, QUERY_TILE)))
-            written.append(self.slots(lanes, at).flatten())
-            positions.append(at.flatten())
-        # RoPE angles stay in fp32: bf16 cannot tell position 256 from 257.
-        angles = pad_rows(torch.cat(positions)[:, None] * self.model.frequencies)[:, None]
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-        return Step(torch.cat(written), cos, sin, groups, edits, sites)
+            values_a_span = len(key_at) * c.kv_heads * c.head_dim
+            most = max(1, GROUP_SIZE[at.device.type] // values_a_span)
+            for slots, masks in zip(read.split(most), mask.split(most), strict=True):
+                end = row + len(slots) * at.shape[1]
+                groups.append(Group(slice(row, end), slots, pad_rows(masks, QUERY_TILE)))
+                row = end
+        return groups
 
 
 @dataclass(frozen=True)
 class Layer:
+    """Its weights have Qwen3's names. One that a family lacks is None."""
+
     config: Config
     index: int
-    input_layernorm: Tensor
+    input_layernorm: Tensor | None
     qkv_proj: Tensor  # q_proj, k_proj and v_proj, stacked
-    q_norm: Tensor
-    k_norm: Tensor
+    qkv_bias: Tensor | None
+    q_norm: Tensor | None
+    k_norm: Tensor | None
     o_proj: Tensor
-    post_attention_layernorm: Tensor
+    o_norm: Tensor | None  # of o_proj's output
+    post_attention_layernorm: Tensor | None  # of the MLP's input
     gate_up_proj: Tensor  # gate_proj and up_proj, stacked
     down_proj: Tensor
+    down_norm: Tensor | None  # of down_proj's output
 
     def __call__(self, x: Tensor, cache: Cache, step: Step, read: Tensor | None = None) -> Tensor:
         """The residual stream [padded tokens, hidden] after this layer, or its rows `read`."""
         heads = self.attend(x, cache, step)
         if read is not None:
             x, heads = x[read], heads[read]
-        x = x + linear(step.site(heads, self.index, "heads"), self.o_proj)
-        return x + linear(step.site(self.activate(x), self.index, "neurons"), self.down_proj)
+        x = x + self.attention_output(step.site(heads, self.index, "heads"))
+        return x + self.mlp_output(step.site(self.activate(x), self.index, "neurons"))
 
     def attend(self, x: Tensor, cache: Cache, step: Step) -> Tensor:
         """The input to o_proj: [padded tokens, heads × head_dim]."""
         c, tokens = self.config, len(step.slots)
-        qkv = linear(rms_norm(x, self.input_layernorm, c.eps), self.qkv_proj)
+        if step.windowed and self.index in c.windowed:
+            step = step.windowed
+        qkv = linear(normed(x, self.input_layernorm, c), self.qkv_proj)
+        if self.qkv_bias is not None:
+            qkv = qkv + self.qkv_bias
         q, k, v = qkv.view(len(x), -1, c.head_dim).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
-        if c.qk_norm:
-            q, k = rms_norm(q, self.q_norm, c.eps), rms_norm(k, self.k_norm, c.eps)
-        q, k = rotate(q, step), rotate(k, step)
+        q, k = normed(q, self.q_norm, c), normed(k, self.k_norm, c)
+        if self.index not in c.unrotated:
+            q, k = rotate(q, step), rotate(k, step)
         keys = cache.keys[self.index].index_copy_(0, step.slots, k[:tokens])
         values = cache.values[self.index].index_copy_(0, step.slots, v[:tokens])
 
@@ -236,15 +224,29 @@ class Layer:
             queries = q[rows].view(by_kv_head).transpose(1, 2)  # [spans, KV, tokens, group, dim]
             folded = queries.flatten(2, 3)
             mixed = F.scaled_dot_product_attention(
-                pad_rows(folded, QUERY_TILE), gather(keys, slots), gather(values, slots), mask
+                pad_rows(folded, QUERY_TILE),
+                gather(keys, slots),
+                gather(values, slots),
+                mask,
+                scale=c.attention_scale,
             )[:, :, : folded.shape[2]]
             out[rows].view(by_kv_head).copy_(mixed.view_as(queries).transpose(1, 2))
         return out.flatten(1)
 
     def activate(self, x: Tensor) -> Tensor:
         """The input to down_proj: [padded tokens, neurons]."""
-        x = rms_norm(x, self.post_attention_layernorm, self.config.eps)
-        return swiglu(*linear(x, self.gate_up_proj).chunk(2, dim=1))
+        x = normed(x, self.post_attention_layernorm, self.config)
+        gated = swiglu if self.config.activation == "silu" else geglu
+        return gated(*linear(x, self.gate_up_proj).chunk(2, dim=1))
+
+    def attention_output(self, heads: Tensor) -> Tensor:
+        """What attention adds to the residual stream."""
+        out = normed(linear(heads, self.o_proj), self.o_norm, self.config)
+        return scaled(out, self.config.residual_scale)
+
+    def mlp_output(self, neurons: Tensor) -> Tensor:
+        out = normed(linear(neurons, self.down_proj), self.down_norm, self.config)
+        return scaled(out, self.config.residual_scale)
 
 
 class Model:
@@ -252,57 +254,101 @@ class Model:
 
     def __init__(self, config: Config, device: str | torch.device, dtype: torch.dtype) -> None:
         """Allocate the weights. `self.weights` holds views of them under the checkpoint's names."""
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ValueError(f"dtype must be one such as torch.float32, not {dtype!r}")
         self.config, self.device, self.dtype = config, torch.device(device), dtype
         self.weights: dict[str, Tensor] = {}
-        c, q, kv = config, config.heads * config.head_dim, config.kv_heads * config.head_dim
+        c = config
+        self.embed_tokens = self.stack("model.{}.weight", c.hidden, embed_tokens=c.vocabulary)
+        self.lm_head = self.embed_tokens
+        if not c.tied:
+            self.lm_head = self.stack("{}.weight", c.hidden, lm_head=c.vocabulary)
+        self.layers = [self.new_layer(i) for i in range(c.layers)]
+        self.norm = self.stack("model.{}.weight", norm=c.hidden)
+        self.frequencies = c.frequencies().to(device)
+        self.window_frequencies = c.frequencies(windowed=True).to(device)
 
-        def stack(prefix: str, *columns: int, **rows: int) -> Tensor:
-            whole = torch.empty(sum(rows.values()), *columns, device=device, dtype=dtype)
-            for name, part in zip(rows, whole.split(list(rows.values())), strict=True):
-                self.weights[f"{prefix}{name}.weight"] = part
-            return whole
+    def stack(self, pattern: str, *columns: int, **rows: int) -> Tensor:
+        """One tensor for several of the checkpoint's, whose names each complete `pattern`."""
+        whole = torch.empty(sum(rows.values()), *columns, device=self.device, dtype=self.dtype)
+        for name, part in zip(rows, whole.split(list(rows.values())), strict=True):
+            self.weights[pattern.format(name)] = part
+        return whole
 
-        def layer(i: int) -> Layer:
-            top = f"model.layers.{i}."
-            attention, mlp = top + "self_attn.", top + "mlp."
-            return Layer(
-                config,
-                i,
-                stack(top, input_layernorm=c.hidden),
-                stack(attention, c.hidden, q_proj=q, k_proj=kv, v_proj=kv),
-                stack(attention, q_norm=c.head_dim) if c.qk_norm else torch.empty(0),
-                stack(attention, k_norm=c.head_dim) if c.qk_norm else torch.empty(0),
-                stack(attention, q, o_proj=c.hidden),
-                stack(top, post_attention_layernorm=c.hidden),
-                stack(mlp, c.hidden, gate_proj=c.neurons, up_proj=c.neurons),
-                stack(mlp, c.neurons, down_proj=c.hidden),
-            )
+    def new_layer(self, index: int) -> Layer:
+        c, stack, top = self.config, self.stack, f"model.layers.{index}."
+        attention, mlp = top + "self_attn.{}.weight", top + "mlp.{}.weight"
+        q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        qkv = {"q_proj": q, "k_proj": kv, "v_proj": kv}
 
-        self.embed_tokens = stack("model.", c.hidden, embed_tokens=c.vocabulary)
-        self.lm_head = self.embed_tokens if c.tied else stack("", c.hidden, lm_head=c.vocabulary)
-        self.layers = [layer(i) for i in range(c.layers)]
-        self.norm = stack("model.", norm=c.hidden)
-        exponents = torch.arange(0, c.head_dim, 2) / c.head_dim
-        self.frequencies = (1.0 / c.rope_theta**exponents).to(device)
+        def norm(name: str) -> Tensor | None:
+            return stack(top + "{}.weight", **{name: c.hidden}) if name else None
+
+        def head_norm(name: str, width: int) -> Tensor | None:
+            size = width if c.qk_norm_across_heads else c.head_dim
+            return stack(attention, **{name: size}) if c.qk_norm else None
+
+        before_attention, after_attention, before_mlp, after_mlp = c.norms
+        return Layer(
+            c,
+            index,
+            input_layernorm=norm(before_attention),
+            qkv_proj=stack(attention, c.hidden, **qkv),
+            qkv_bias=stack(top + "self_attn.{}.bias", **qkv) if c.qkv_bias else None,
+            q_norm=head_norm("q_norm", q),
+            k_norm=head_norm("k_norm", kv),
+            o_proj=stack(attention, q, o_proj=c.hidden),
+            o_norm=norm(after_attention),
+            post_attention_layernorm=norm(before_mlp),
+            gate_up_proj=stack(mlp, c.hidden, gate_proj=c.neurons, up_proj=c.neurons),
+            down_proj=stack(mlp, c.neurons, down_proj=c.hidden),
+            down_norm=norm(after_mlp),
+        )
 
     def place(self, lesion: Lesion | None) -> Edits:
         """A lesion as columns and values on the device, ready for any number of passes."""
+        # Not isinstance: in a checkout, `import qwen3` gives a second copy of the class.
+        if lesion is not None and not hasattr(lesion, "strength"):
+            raise ValueError(f"the lesion must be a Lesion or None, not a {type(lesion).__name__}")
         c, lesion, edits = self.config, lesion or Lesion(), {}
+        strength = 0.0 if lesion.sham else lesion.strength
         for family, means, count, width in (
             ("heads", lesion.heads, c.heads, c.head_dim),
             ("neurons", lesion.neurons, c.neurons, 1),
         ):
-            if outside := [(n, i) for n, i in means if not (0 <= n < c.layers and 0 <= i < count)]:
-                raise ValueError(f"the lesion names {family} outside the model: {outside[0]}")
+            if outside := [site for site in means if not within(site, (c.layers, count))]:
+                raise ValueError(f"the lesion names {family} outside the model: {outside[0]!r}")
             for layer, members in groupby(sorted(means), lambda component: component[0]):
                 indices = [index for _, index in members]
                 columns = torch.tensor(indices)[:, None] * width + torch.arange(width)
-                values = torch.cat([torch.as_tensor(means[layer, i]).view(width) for i in indices])
-                edits[layer, family] = Edit(
-                    columns.flatten().to(self.device),
-                    None if lesion.sham else values.to(self.device, self.dtype),
-                )
+                parts = [torch.as_tensor(means[layer, i]).flatten() for i in indices]
+                values = torch.cat(parts).to(self.device, self.dtype)
+                if any(len(part) != width for part in parts) or not values.isfinite().all():
+                    raise ValueError(f"each of the lesion's {family} needs {width} finite values")
+                edits[layer, family] = Edit(columns.flatten().to(self.device), values, strength)
         return edits
+
+    def rotation(self, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+        """RoPE's cos and sin. The angles stay in fp32: bf16 cannot tell position 256 from 257."""
+        dtype = torch.float32 if self.config.float32_rope else self.dtype
+        angles = pad_rows(positions[:, None] * frequencies)[:, None]
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+    def known(self, ids: Sequence[int]) -> Tensor:
+        """As a tensor. A tokenizer may hold tokens beyond the embedding, if none is used."""
+        size = self.config.vocabulary
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise ModelError(
+                f"token id {min(ids) if min(ids) < 0 else max(ids)} is outside the model's 0 to "
+                f"{size - 1}: use its own tokenizer, and resize the embedding after adding tokens"
+            )
+        return torch.tensor(ids, dtype=torch.long, device=self.device)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """[...] -> [..., hidden]. The scale is rounded to the dtype, as Gemma was trained."""
+        x, scale = self.embed_tokens[ids], self.config.embedding_scale
+        return x if scale == 1 else x * x.new_tensor(scale)
 
     def forward(
         self,
@@ -315,10 +361,10 @@ class Model:
     ) -> Tensor:
         """States after the final norm: [tokens, hidden], or [spans, hidden] if `last_only`."""
         step = cache.plan(spans, edits, sites)
-        ids = torch.tensor([token for span in spans for token in span.ids], device=self.device)
+        ids = self.known([token for span in spans for token in span.ids])
         ends = torch.tensor([len(span.ids) for span in spans], device=self.device).cumsum(0)
         read = pad_rows(ends[:, None] - 1).flatten() if last_only else None
-        x = pad_rows(self.embed_tokens[ids])
+        x = pad_rows(self.embed(ids))
         # Gradients are for attribution. With a mask, FLASH is the CPU's kernel and EFFICIENT the
         # GPU's; neither splits its work by the batch, but only MATH has a repeatable backward.
         x.requires_grad_(sites is not None and torch.is_grad_enabled())
@@ -327,14 +373,21 @@ class Model:
             for layer in self.layers[:-1]:
                 x = layer(x, cache, step)
             x = self.layers[-1](x, cache, step, read)
-        return rms_norm(x, self.norm, self.config.eps)[: len(spans) if last_only else len(ids)]
+        return self.final_norm(x)[: len(spans) if last_only else len(ids)]
+
+    def final_norm(self, x: Tensor) -> Tensor:
+        return normed(x, self.norm, self.config)
 
     def unembed(self, states: Tensor) -> Tensor:
         """[rows, hidden] -> logits [rows, vocabulary]."""
-        return linear(pad_rows(states), self.lm_head)[: len(states)]
+        logits = linear(pad_rows(states), self.lm_head)[: len(states)]
+        return scaled(logits, 1 / self.config.logit_divisor)
 
     def logits(self, ids: Tensor, lesion: Lesion | None = None) -> Tensor:
         """The plain path: [batch, length] -> [batch, length, vocabulary]."""
+        is_table = isinstance(ids, Tensor) and ids.dim() == 2 and ids.numel()
+        if not is_table or ids.is_floating_point() or ids.dtype == torch.bool:
+            raise ValueError("ids must be a tensor of integers, [batch, length], and not empty")
         spans = [Span(lane, 0, row) for lane, row in enumerate(ids.tolist())]
         states = self.forward(spans, Cache(self, *ids.shape), self.place(lesion))
         return self.unembed(states).view(*ids.shape, -1)
@@ -345,6 +398,14 @@ class Model:
         for weight in self.weights.values():
             digest.update(weight.cpu().view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+
+def within(site: object, limits: tuple[int, int]) -> bool:
+    """Whether it is a (layer, index) of whole numbers below these limits."""
+    if not isinstance(site, tuple) or len(site) != 2:
+        return False
+    pairs = zip(site, limits, strict=True)
+    return all(isinstance(n, Integral) and 0 <= int(n) < limit for n, limit in pairs)
 
 
 def round_up(count: int, tile: int) -> int:
@@ -383,6 +444,29 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gelu(gate) * up, in its tanh form. On a CPU it is written with exp, for `swiglu`'s reason."""
+    if not gate.is_cpu or gate.requires_grad:
+        return F.gelu(gate, approximate="tanh") * up
+    x = gate.float()
+    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+    return (x / inner.mul_(-2).exp_().add_(1)).to(gate.dtype).mul_(up)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def normed(x: Tensor, weight: Tensor | None, c: Config) -> Tensor:
+    """The family's RMS norm, over as many of x's last values as the weight has."""
+    if weight is None:
+        return x
+    rows = x if x.shape[-1] == len(weight) else x.flatten(-2)  # across heads
+    if c.float32_norms:
+        return rms_norm(rows.float(), weight.float() + c.norm_offset, c.eps).to(x.dtype).view_as(x)
+    return rms_norm(rows, weight, c.eps).view_as(x)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalised in fp32 and cast back before the weight applies, as the model was trained."""
     return F.rms_norm(x, x.shape[-1:], eps=eps) * weight
@@ -391,51 +475,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rotate(x: Tensor, step: Step) -> Tensor:
     """RoPE on [tokens, heads, head_dim]: dimension i pairs with i + head_dim / 2."""
     first, second = x.chunk(2, dim=-1)
-    return x * step.cos + torch.cat([second, first], dim=-1) * step.sin
+    return (x * step.cos + torch.cat([second, first], dim=-1) * step.sin).to(x.dtype)
 
 
 def gather(cached: Tensor, slots: Tensor) -> Tensor:
     """[all slots, KV heads, head_dim] -> [spans, KV heads, keys, head_dim]."""
     found = cached.index_select(0, slots.flatten())
     return found.view(*slots.shape, *cached.shape[1:]).transpose(1, 2)
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read the model's {path.name}: {error}") from None
-
-
-class LateBar(tqdm):
-    """Shows nothing for files that are cached already."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2})  # type: ignore[no-untyped-call]
-
-
-def locate(id_or_dir: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
-    """The model's folder. For a hub id it is downloaded if need be, and named by its revision."""
-    if Path(id_or_dir).is_dir():
-        return Path(id_or_dir)
-    files = TEXT_FILES + ["model*.safetensors"] * weights
-    try:
-        return Path(
-            snapshot_download(
-                str(id_or_dir), revision=revision, allow_patterns=files, tqdm_class=LateBar
-            )
-        )
-    except (OSError, ValueError) as error:
-        raise ModelError(
-            f"model {id_or_dir} is not a folder, and the hub did not deliver it: check the name, "
-            f"the revision and the network ({str(error).splitlines()[0]})"
-        ) from None
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    names = read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return [folder / name for name in sorted(set(names))]
 
 
 def load(
@@ -448,22 +494,5 @@ def load(
     Config.read(locate(id_or_dir, revision, weights=False))  # refuse before the long download
     folder = locate(id_or_dir, revision)
     model = Model(Config.read(folder), device, dtype)
-    stored: dict[str, Path] = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                stored |= dict.fromkeys(file.keys(), path)
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"{path} is missing or damaged: fetch it again ({error})") from None
-    if model.config.tied:
-        stored.pop("lm_head.weight", None)  # some tied checkpoints store a copy
-    if odd := sorted(stored.keys() ^ model.weights.keys()):
-        kind = "has an unexpected" if odd[0] in stored else "lacks the"
-        raise ModelError(f"the checkpoint {kind} tensor {odd[0]}")
-    for name, weight in model.weights.items():
-        # Opened anew each time, so that the pages of one tensor at most stay mapped.
-        with safe_open(stored[name], "pt") as file:
-            if tuple(file.get_slice(name).get_shape()) != weight.shape:
-                raise ModelError(f"tensor {name} does not have the shape that config.json gives")
-            weight.copy_(file.get_tensor(name))
+    checkpoint.fill(model.weights, folder, model.config.tied)
     return model

@@ -11,6 +11,8 @@ FRAME = Frame("Be brief.", (("One?", "1"),))
 QUESTIONS = [f"Question {'x' * (5 * i % 7)}{i}?" for i in range(40)]  # more than one chunk
 ANSWERS = ["1234"[: 1 + i % 4] for i in range(40)]
 GROUPS = torch.tensor([[i % 3 == 0 for i in range(40)], [True] * 40])
+CONFIG = qwen3.Config(3, 48, 6, 2, 16, 80, 300, 1e-6, 1e6, tied=False, qk_norm=True)
+MEANS = torch.zeros(3, 176)
 
 
 def survey(reader, questions=QUESTIONS, answers=ANSWERS, groups=GROUPS, resume=None):
@@ -133,3 +135,84 @@ def test_a_seed_orders_all_components_once(model_folder):
     assert sorted(order) == list(range(240))
     assert order == lesion.random_order(config, "neurons", 20001)
     assert order != lesion.random_order(config, "neurons", 20002)
+
+
+def test_a_lesion_has_a_strength_and_takes_components_as_torch_gives_them():
+    cut = lesion.build(CONFIG, "neurons", torch.tensor([81, 0]), MEANS, strength=0.5)
+    assert (list(cut.neurons), cut.strength) == ([(1, 1), (0, 0)], 0.5)
+
+
+def test_components_are_named_as_the_report_prints_them():
+    assert lesion.name(CONFIG, "heads", 13) == "L2H1"
+    assert lesion.parse(CONFIG, " l1n79") == ("neurons", 159)
+    for family in lesion.FAMILIES:
+        for component in lesion.random_order(CONFIG, family, 0):
+            assert lesion.parse(CONFIG, lesion.name(CONFIG, family, component)) == (
+                family,
+                component,
+            )
+
+
+def test_a_control_token_in_a_ranked_item_counts_as_its_letters(reader):
+    sums = survey(reader, ["a<|im_end|>"], ["<|im_end|>"], torch.ones(1, 1))
+    assert sums.tokens.item() == len(prompt(reader, "a")) + len("<|im_end|>")
+
+
+def test_a_survey_needs_no_prefix(reader):
+    bare = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    reader = replace(reader, chat=replace(reader.chat, template=bare))
+    *_, (_, sums) = lesion.survey(reader, ["Why?"], ["1"], Frame(), torch.ones(1, 1))
+    assert sums.tokens.item() == 4
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: lesion.build(CONFIG, "head", [1], MEANS), "not 'head'"),
+        (lambda: lesion.random_order(CONFIG, "neuron", 0), "not 'neuron'"),
+        (lambda: lesion.coordinates(CONFIG, MEANS, "mlp"), "not 'mlp'"),
+        (lambda: lesion.build(CONFIG, "heads", [-1], MEANS), "0 to 17, not -1"),
+        (lambda: lesion.build(CONFIG, "heads", [18], MEANS), "0 to 17, not 18"),
+        (lambda: lesion.build(CONFIG, "heads", [1.5], MEANS), "not 1.5"),
+        (lambda: lesion.build(CONFIG, "heads", [(1, 2)], MEANS), r"not \(1, 2\)"),
+        (lambda: lesion.build(CONFIG, "heads", torch.tensor([True, False]), MEANS), "True"),
+        (lambda: lesion.build(CONFIG, "heads", [7, 7], MEANS), "twice"),
+        (lambda: lesion.build(CONFIG, "heads", [0], MEANS[None]), r"means\[0\]"),
+        (lambda: lesion.build(CONFIG, "heads", [0], MEANS[:, 16:]), r"ends in \[3, 176\]"),
+        (lambda: lesion.build(CONFIG, "heads", [0], MEANS, strength=2), "from 0 to 1"),
+        (lambda: lesion.name(CONFIG, "neurons", 240), "0 to 239"),
+        (lambda: lesion.parse(CONFIG, "L0H6"), "end at L2H5"),
+        (lambda: lesion.parse(CONFIG, "L3N0"), "end at L2N79"),
+        (lambda: lesion.parse(CONFIG, "H3"), "no component's name"),
+        (lambda: lesion.rank(torch.ones(3), []), "rank needs"),
+        (lambda: lesion.rank(torch.ones(3), [torch.ones(1)]), "rank needs"),
+        (lambda: lesion.rank(torch.ones(1, 3), [torch.ones(1, 3)]), "rank needs"),
+        (lambda: lesion.rank(torch.tensor([torch.nan]), [torch.ones(1)]), "finite"),
+        (lambda: lesion.means({}), "at least one task"),
+        (lambda: lesion.contributions(CONFIG, lesion.no_sums(CONFIG, GROUPS), MEANS[0]), "means"),
+    ],
+)
+def test_wrong_input_is_a_clear_error(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"questions": "ab"}, "list of strings"),
+        ({"answers": "12"}, "list of strings"),
+        ({"answers": ["1"]}, "needs one answer"),
+        ({"answers": ["1", ""]}, "not empty"),
+        ({"groups": torch.ones(2)}, "groups must be"),
+        ({"groups": torch.ones(1, 3)}, "groups must be"),
+        ({"groups": torch.tensor([[1, 2]])}, "only 0 and 1"),
+        ({"groups": torch.tensor([[1, 1], [0, 0]])}, "at least one item"),
+        ({"questions": [], "answers": [], "groups": torch.ones(1, 0)}, "at least one item"),
+        ({"resume": (0, lesion.no_sums(CONFIG, GROUPS))}, "resume"),
+    ],
+)
+def test_a_wrong_survey_is_refused(reader, changes, message):
+    right = {"questions": ["a", "b"], "answers": ["1", "2"], "groups": torch.ones(1, 2)}
+    with pytest.raises(ValueError, match=message):
+        survey(reader, **right | changes)

@@ -1,47 +1,24 @@
-import json
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
-import safetensors.torch
 import torch
 
 from qwen_lesion import qwen3
 from qwen_lesion.tools import parity, reference
 from qwen_lesion.tools.bench import shapes
 from tests import tiny
-
-
-def random_ids(batch, length, vocabulary=300):
-    return torch.randint(vocabulary, (batch, length), generator=torch.Generator().manual_seed(0))
+from tests.tiny import random_ids
 
 
 def expected(folder, ids, device="cpu", dtype=torch.float32, lesion=None):
-    model = reference.load(folder, device, dtype)
-    with reference.lesioned(model, lesion):
-        return model(ids.to(device)).logits.float()
+    return reference.logits(folder, ids, lesion, device=device, dtype=dtype)
 
 
 def rms(x):
     return float(x.square().mean().sqrt())
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, change):
-    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    change(tensors)
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-
-
-@pytest.fixture
-def copy(model_folder, tmp_path):
-    return shutil.copytree(model_folder, tmp_path / "model")
 
 
 @pytest.mark.parametrize(
@@ -61,24 +38,6 @@ def test_logits_match_transformers(tmp_path, device, options):
     assert len(qwen3.weight_files(folder)) > 3 or "shard" not in options
     found = qwen3.load(folder, device).logits(ids)
     torch.testing.assert_close(found, expected(folder, ids, device), atol=1e-4, rtol=0)
-
-
-def test_lesioned_logits_match_pre_hooks(model_folder, device, cut):
-    model, ids = qwen3.load(model_folder, device), random_ids(2, 20)
-    found = model.logits(ids, lesion=cut)
-    torch.testing.assert_close(
-        found, expected(model_folder, ids, device, lesion=cut), atol=1e-4, rtol=0
-    )
-    assert rms(found - model.logits(ids)) > 0.1
-
-
-def test_bfloat16_is_as_close_as_transformers_at_late_positions_too(model_folder, device):
-    ids = random_ids(2, 1200)
-    exact = expected(model_folder, ids, device)
-    ours = qwen3.load(model_folder, device, torch.bfloat16).logits(ids) - exact
-    theirs = expected(model_folder, ids, device, torch.bfloat16) - exact
-    for positions in (slice(0, 100), slice(1100, None)):
-        assert rms(ours[:, positions]) < 1.2 * rms(theirs[:, positions])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -102,10 +61,53 @@ def test_the_model_is_healthy_after_an_error_in_a_lesioned_pass(model_folder, cu
     assert torch.equal(model.logits(ids), healthy)
 
 
-@pytest.mark.parametrize("site", [(3, 0), (0, 6), (-1, 0)])
-def test_a_lesion_outside_the_model_is_refused(model_folder, site):
-    with pytest.raises(ValueError, match="outside the model"):
-        qwen3.load(model_folder).logits(random_ids(1, 3), qwen3.Lesion({site: torch.zeros(16)}))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_strength_runs_from_the_healthy_bits_to_the_means_themselves(model_folder, cut, dtype):
+    model, ids = qwen3.load(model_folder, dtype=dtype), random_ids(1, 20)
+
+    def first_head(lesion):
+        sites = []
+        span = qwen3.Span(0, 0, ids[0].tolist())
+        model.forward([span], qwen3.Cache(model, 1, 20), model.place(lesion), sites=sites)
+        return sites[0][:20, 16:32]
+
+    own, mean = first_head(None), cut.heads[0, 1].to(dtype)
+    assert torch.equal(first_head(cut), mean.expand(20, 16))
+    quarter = (0.75 * own.double() + 0.25 * mean).to(dtype)
+    torch.testing.assert_close(first_head(replace(cut, strength=0.25)), quarter)
+    assert torch.equal(model.logits(ids, replace(cut, strength=0)), model.logits(ids))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(
+            ({"heads": {site: torch.zeros(16)}}, "outside the model")
+            for site in [(3, 0), (0, 6), (-1, 0), (0, 1.5), 7, "L0H1"]
+        ),
+        ({"heads": {(0, 0): 0.0}}, "16 finite values"),
+        ({"heads": {(0, 0): torch.zeros(15), (0, 1): torch.zeros(17)}}, "16 finite values"),
+        ({"neurons": {(0, 0): torch.nan}}, "1 finite values"),
+        *(({"strength": strength}, "from 0 to 1") for strength in (-0.1, 50, torch.nan)),
+        ({"sham": 0.5}, "strength="),
+    ],
+    ids=str,
+)
+def test_a_wrong_lesion_is_refused(model_folder, options, message):
+    with pytest.raises(ValueError, match=message):
+        qwen3.load(model_folder).logits(random_ids(1, 3), qwen3.Lesion(**options))
+
+
+@pytest.mark.parametrize("ids", [[[1, -1]], [[300]], [1, 2], [[1.5]], [[True]], [[]]], ids=str)
+def test_wrong_ids_are_refused(model_folder, ids):
+    with pytest.raises(ValueError, match=r"token id|ids must be"):
+        qwen3.load(model_folder).logits(torch.tensor(ids))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, "bfloat16"])
+def test_a_wrong_dtype_is_refused(model_folder, dtype):
+    with pytest.raises(ValueError, match="dtype must be"):
+        qwen3.load(model_folder, dtype=dtype)
 
 
 def test_unwritten_cache_slots_never_reach_the_output(model_folder, device):
@@ -125,58 +127,6 @@ def test_no_bfloat16_value_tells_the_cpus_vector_silu_from_its_scalar_one():
     assert torch.equal(
         qwen3.swiglu(x, x), torch.cat([qwen3.swiglu(few, few) for few in x.split(3)])
     )
-
-
-def test_a_tied_head_may_be_stored_or_missing(tmp_path):
-    folder, ids = tiny.checkpoint(tmp_path, tie_word_embeddings=True), random_ids(1, 5)
-    missing = qwen3.load(folder).logits(ids)
-    edit_tensors(
-        folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()})
-    )
-    assert torch.equal(qwen3.load(folder).logits(ids), missing)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda t: t.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
-        (lambda t: t.pop("model.layers.1.self_attn.k_norm.weight"), "layers.1.self_attn.k_norm"),
-        (lambda t: t.update({"model.extra": torch.ones(1)}), "unexpected tensor model.extra"),
-        (lambda t: t.update({"model.norm.weight": torch.ones(1)}), "model.norm.weight does not"),
-    ],
-)
-def test_any_other_odd_tensor_is_refused_by_name(copy, change, message):
-    edit_tensors(copy, change)
-    with pytest.raises(qwen3.ModelError, match=message):
-        qwen3.load(copy)
-
-
-def test_a_truncated_weight_file_is_refused(copy):
-    path = copy / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(qwen3.ModelError, match=r"model\.safetensors is missing or damaged"):
-        qwen3.load(copy)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"model_type": "qwen3_moe"},
-        {"num_experts": 8},
-        {"quantization_config": {"bits": 4}},
-        {"rope_scaling": {"rope_type": "yarn"}},
-        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6}},
-        {"use_sliding_window": True},
-        {"layer_types": ["full_attention", "sliding_attention"]},
-        {"attention_bias": True},
-        {"hidden_act": "gelu"},
-    ],
-    ids=str,
-)
-def test_an_unsupported_architecture_is_refused(copy, change):
-    edit_config(copy, **change)
-    with pytest.raises(qwen3.ModelError, match="unsupported architecture"):
-        qwen3.load(copy)
 
 
 @pytest.mark.parametrize("name", [name for name in shapes.SHAPES if name != "tiny"])

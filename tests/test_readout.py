@@ -7,20 +7,17 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from qwen_lesion import fixtures, qwen3, readout
 from qwen_lesion.prereg.design import protocol
 from qwen_lesion.prereg.measure import engine
 from qwen_lesion.readout import Chat, Frame
-from qwen_lesion.tools import parity, reference
+from qwen_lesion.tools import reference
 from qwen_lesion.tools.bench import shapes, workloads
 from tests import tiny
 
 FRAME = Frame("Be brief.", (("One?", "1"), ("Two?", "2")), "Earlier:\n\n")
 QUESTIONS = [f"Question {'x' * (7 * i % 23)}{i}?" for i in range(40)]
-ENDING = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n"
 
 
 def bits(replies):
@@ -30,68 +27,6 @@ def bits(replies):
 def stopping(reader):
     """A random model seldom stops. This one stops at ragged lengths."""
     return replace(reader, chat=replace(reader.chat, stop=frozenset(range(0, 300, 5))))
-
-
-@pytest.fixture(scope="module")
-def real_chat(tmp_path_factory):
-    return Chat.load(tiny.qwen3_tokenizer(tmp_path_factory.mktemp("qwen3")), "qwen3")
-
-
-def test_prompts_equal_the_golden_ones(real_chat):
-    golden = json.loads(tiny.reference_file("qwen3/golden_prompts.json").read_bytes())
-    assert len(golden["cases"]) == 9
-    for case in golden["cases"]:
-        messages = [(turn["role"], turn["content"]) for turn in case["messages"]]
-        text = readout.render(messages, "chatml" if case["thinking"] else "qwen3")
-        assert (text, real_chat.encode(text)) == (case["text"], case["ids"]), case["name"]
-
-
-def test_labels_are_the_ids_that_can_follow_the_prompt(real_chat):
-    assert real_chat.labels() == [32, 33, 34, 35, 36]
-    assert real_chat.stop == {151645, 151643}
-
-
-def test_every_declared_prefix_starts_its_whole_prompt(real_chat):
-    for frame, question in parity.conversations():
-        prefix, [rest] = real_chat.prompts(frame, [question])
-        assert prefix + rest == real_chat.encode(real_chat.text(frame, question))
-        assert real_chat.decode(rest).startswith(question)
-
-
-def test_a_question_that_merges_with_its_prefix_is_refused(real_chat):
-    with pytest.raises(qwen3.ModelError, match="declared prefix"):
-        real_chat.prompts(Frame(), ["\nWhy?"])
-
-
-def test_smollm2_gets_its_system_turn_only_when_there_is_none():
-    assert "named SmolLM" in readout.render([("user", "Hi")], "smollm2")
-    assert "named SmolLM" not in readout.render([("system", "S"), ("user", "Hi")], "smollm2")
-
-
-@pytest.mark.parametrize(
-    ("template", "fits"),
-    [
-        (
-            ENDING + "' }}{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}",
-            "qwen3",
-        ),
-        ("{{ '<think>' }}" + ENDING + "' }}", "chatml"),
-        (readout.SMOLLM2_SYSTEM + ENDING + "' }}", "smollm2"),
-        (ENDING + "<think>\\n' }}", None),  # a model that always thinks
-        ("You are Qwen" + ENDING + "' }}", None),
-        ("[INST] {{ message }} [/INST]", None),
-    ],
-)
-@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
-def test_a_template_that_does_not_fit_the_format_is_refused(tmp_path, template, fits, file):
-    text = template if file.endswith("jinja") else json.dumps({"chat_template": template})
-    (tiny.byte_tokenizer(tmp_path) / file).write_text(text)
-    for chat in readout.CHAT_FORMATS:
-        if chat == fits:
-            assert Chat.load(tmp_path, chat).format == fits
-        else:
-            with pytest.raises(qwen3.ModelError, match=fits or "no supported format"):
-                Chat.load(tmp_path, chat)
 
 
 def test_generation_matches_transformers_with_pre_hooks(reader, model_folder, device, cut):
@@ -225,14 +160,69 @@ def test_a_token_that_cannot_be_shown_makes_a_reply_wrong(model_folder):
         assert not fixtures.score("arithmetic", ["42"], chat.decode([*right, extra]))
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(
-    st.lists(st.sampled_from(["<|im_end|>", "<|im_", "start|>", "</think>", "\n", "\r", "a", " "]))
+def test_any_labels_are_read_and_none_need_be(reader):
+    def ask(**options):
+        return readout.replies(reader, QUESTIONS[:1], limit=2, **options)[0]
+
+    usual, none = ask(), ask(labels=())
+    assert ask(labels=("E", "B")).labels == [usual.labels[4], usual.labels[1]]
+    assert (none.labels, none.text) == ([], usual.text)
+
+
+def test_a_hopeless_reply_ends_unfinished_and_changes_no_other(reader):
+    reader, seen = replace(reader, chat=replace(reader.chat, stop=frozenset()), batch_size=2), []
+
+    def hopeless(index, text):
+        seen.append((index, text))
+        return index == 1
+
+    passes = readout.generate(reader, QUESTIONS[:4], limit=4, hopeless=hopeless)
+    found = {index: reply for done in passes for index, reply in done.items()}
+    first, whole = (readout.replies(reader, QUESTIONS[:4], limit=limit) for limit in (1, 4))
+    assert bits(found[i] for i in range(4)) == bits([whole[0], first[1], *whole[2:]])
+    assert [text for index, text in seen if index == 1] == [first[1].text]
+    assert not found[1].finished
+
+
+def test_a_template_may_leave_no_prefix_to_share(reader):
+    bare = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    reader = replace(reader, chat=replace(reader.chat, template=bare))
+    [reply] = readout.replies(reader, ["Hi"], limit=1)
+    logits = reader.model.logits(torch.tensor([reader.chat.encode("Hi\n")]))[0, -1]
+    assert reply.labels == pytest.approx(logits.softmax(0)[reader.chat.labels()].tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda r: readout.replies(r, "One question?"), "list of strings, not a str"),
+        (lambda r: readout.replies(r, {"a", "b"}), "not a set"),
+        (lambda r: readout.replies(r, ["a", None]), "None is not one"),
+        (lambda r: readout.replies(r, ["a\ud800"]), "surrogates"),
+        (lambda r: readout.replies(r, ["a"], qwen3.Lesion()), "must be a Frame"),
+        (lambda r: readout.replies(r, ["a"], lesion=[]), "must be a Lesion"),
+        (lambda r: readout.replies(r, ["a"], limit=0), "limit must be"),
+        (lambda r: readout.replies(r, ["a"], limit=2.5), "limit must be"),
+        (lambda r: readout.replies(r, ["a"], labels="AB"), "list of strings"),
+        (lambda r: readout.replies(r, ["a"], labels=["A", "A"]), "same token"),
+        (lambda r: readout.replies(r, ["a"], labels=["Yes"]), "'Yes' is 3"),
+        (lambda r: readout.replies(r, ["a"], labels=[""]), "'' is 0"),
+        (lambda r: replace(r, batch_size=0), "batch_size must be"),
+        (lambda r: list(readout.losses(r, "One paragraph.")), "list of strings"),
+        (lambda r: list(readout.losses(r, ["Fine.", ""])), "paragraph 1 has no token"),
+        (lambda r: list(readout.losses(r, ["a"])), "paragraph 0 has no token"),
+        (lambda r: Frame(examples=("Q?", "A.")), "list of strings"),
+        (lambda r: Frame(examples=(("Q?",),)), "is a pair"),
+        (lambda r: Frame(system=["Be brief."]), "must be strings"),
+        (lambda r: readout.confidence([0.5, 0.5], [0.1, 0.5, 0.9]), "2 labels need"),
+        (lambda r: readout.confidence([0.5, 0.5], [0, math.nan]), "finite midpoints"),
+        (lambda r: readout.confidence([-0.1, 0.5], [0, 1]), "probabilities"),
+        (lambda r: readout.confidence([3.0, 5.0], [0, 1]), "probabilities"),
+    ],
 )
-def test_a_quoted_reply_stays_one_line_of_text(model_folder, pieces):
-    chat = Chat.load(model_folder)
-    quoted = chat.quote("".join(pieces))
-    assert all(token < 256 for token in chat.encode(quoted)) and len(quoted.splitlines()) <= 1
+def test_wrong_input_is_a_clear_error(reader, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(reader)
 
 
 def test_confidence_is_the_mean_midpoint_within_the_labels_mass():

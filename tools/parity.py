@@ -5,7 +5,9 @@ Exit status: 0 they agree, 1 they do not, 2 refused.
 
 import sys
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -32,10 +34,21 @@ def conversations() -> list[tuple[readout.Frame, str]]:
     ]
 
 
-def template_ids(tokenizer: Any, frame: readout.Frame, question: str) -> list[int]:
-    turns = [{"role": role, "content": content} for role, content in frame.messages(question)]
+def template_ids(
+    tokenizer: Any, chat: readout.Chat, frame: readout.Frame, question: str
+) -> list[int]:
+    """transformers' ids for the same turns, on the same date."""
+    turns = [{"role": role, "content": content} for role, content in chat.messages(frame, question)]
     options = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
-    return list(tokenizer.apply_chat_template(turns, **options))
+    with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+        clock.now.return_value = datetime.fromisoformat(chat.date)
+        return list(tokenizer.apply_chat_template(turns, **options))
+
+
+def prompt_ids(chat: readout.Chat, frame: readout.Frame, question: str) -> list[int]:
+    """As the study reads them."""
+    prefix, [rest] = chat.prompts(frame, [question])
+    return prefix + rest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,22 +56,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
     parser.add_argument("--dtype", choices=TOLERANCE, default="float32", help="(%(default)s)")
+    parser.add_argument("--revision", help="of a hub id (its newest)")
+    parser.add_argument("--chat", choices=readout.CHAT_FORMATS, help="for a model with no template")
+    parser.add_argument(
+        "--samples", type=int, default=3, help="prompts whose logits to compare (3)"
+    )
     args = parser.parse_args(argv)
     on, dtype = machine.device(args.device), getattr(torch, args.dtype)
-    qwen3.Config.read(qwen3.locate(args.model, weights=False))
-    chat = readout.Chat.load(folder := qwen3.locate(args.model))
+    folder = qwen3.locate(args.model, args.revision, weights=False)
+    qwen3.Config.read(folder)  # refuse before the long download
+    chat = readout.Chat.load(folder, args.chat)
+    folder = qwen3.locate(args.model, args.revision)
 
     tokenizer, cases = transformers.AutoTokenizer.from_pretrained(folder), conversations()
-    ours = [chat.encode(chat.text(*case)) for case in cases]
+    ours = [prompt_ids(chat, *case) for case in cases]
     wrong = 0
     if tokenizer.chat_template:
-        wrong = sum(ids != template_ids(tokenizer, *c) for ids, c in zip(ours, cases, strict=True))
-        print(f"prompts: {wrong} of {len(cases)} differ from the template's ids ({chat.format})")
+        written = [template_ids(tokenizer, chat, *case) for case in cases]
+        wrong = sum(a != b for a, b in zip(ours, written, strict=True))
+        print(f"prompts: {wrong} of {len(cases)} differ from the template's ids")
     else:
         print("prompts: not checked, because the model has no chat template")
 
     # One model at a time is in memory.
-    model, samples = qwen3.load(folder, on, dtype), [torch.tensor([ids]) for ids in ours[::11]]
+    samples = [torch.tensor([ids]) for ids in ours[::11][: max(1, args.samples)]]
+    model = qwen3.load(folder, on, dtype)
     c = model.config
     cut = qwen3.Lesion(
         {(1 % c.layers, 1): torch.full((c.head_dim,), 0.1)}, {(c.layers - 1, 1): 1.0}

@@ -26,6 +26,14 @@ def load(
     return model.to(device).requires_grad_(False)
 
 
+def logits(folder: Path, ids: Tensor, lesion: Lesion | None = None, **options: Any) -> Tensor:
+    """[batch, length, vocabulary] in float32, from a model that `load(folder, **options)` gives."""
+    model = load(folder, **options)
+    with lesioned(model, lesion):
+        found: Tensor = model(ids.to(model.device)).logits
+    return found.float()
+
+
 @contextmanager
 def hooked(model: Any, hook: Callable[[int, str, Tensor], Tensor]) -> Iterator[None]:
     """Pass each input to o_proj and down_proj through `hook(layer, family, x)`."""
@@ -34,7 +42,7 @@ def hooked(model: Any, hook: Callable[[int, str, Tensor], Tensor]) -> Iterator[N
         return (hook(layer, family, inputs[0]),)
 
     with ExitStack() as stack:
-        for i, layer in enumerate(model.model.layers):
+        for i, layer in enumerate(model.get_decoder().layers):
             for family, module in (
                 ("heads", layer.self_attn.o_proj),
                 ("neurons", layer.mlp.down_proj),
@@ -45,7 +53,7 @@ def hooked(model: Any, hook: Callable[[int, str, Tensor], Tensor]) -> Iterator[N
 
 @contextmanager
 def lesioned(model: Any, lesion: Lesion | None) -> Iterator[None]:
-    width = model.model.layers[0].self_attn.head_dim
+    width = model.get_decoder().layers[0].self_attn.head_dim
     sites: dict[tuple[int, str], dict[int, float]] = {}
     for (layer, head), mean in lesion.heads.items() if lesion else ():
         sites.setdefault((layer, "heads"), {}).update(enumerate(mean.tolist(), head * width))
@@ -59,10 +67,12 @@ def lesioned(model: Any, lesion: Lesion | None) -> Iterator[None]:
         for site, values in sites.items()
     }
 
+    strength = lesion.strength if lesion and not lesion.sham else 0
+
     def overwrite(layer: int, family: str, x: Tensor) -> Tensor:
         if (layer, family) in edits:
             columns, values = edits[layer, family]
-            x[..., columns] = values
+            x[..., columns] = values if strength == 1 else x[..., columns].lerp(values, strength)
         return x
 
     with hooked(model, overwrite):
@@ -120,4 +130,4 @@ def attribution(model: Any, prompts: Ids, answers: Ids) -> Tensor:
         (g[:, tail].double() * a[:, tail].detach() * real[..., None]).sum((0, 1))
         for g, a in zip(gradients, sites, strict=True)
     ]
-    return torch.cat(sums).view(len(model.model.layers), -1)
+    return torch.cat(sums).view(len(model.get_decoder().layers), -1)
