@@ -10,8 +10,8 @@ import torch
 
 from qwen_lesion import fixtures, qwen3, readout
 from qwen_lesion.prereg.design import protocol
-from qwen_lesion.prereg.measure import engine
 from qwen_lesion.readout import Chat, Frame
+from qwen_lesion.runner import invariance
 from qwen_lesion.tools import reference
 from qwen_lesion.tools.bench import shapes, workloads
 from tests import tiny
@@ -108,10 +108,10 @@ def test_no_bit_depends_on_the_batch_at_the_8b_width(device, dtype):
 
 
 def test_the_invariance_check_sees_a_batch_dependence(reader, monkeypatch):
-    assert engine.invariance(protocol.registered(), reader)["invariant"]
+    assert invariance.check(protocol.registered(), reader)[0]
     linear = qwen3.linear
     monkeypatch.setattr(qwen3, "linear", lambda x, w: linear(x, w) * (1 + 1e-9 * len(x)))
-    assert not engine.invariance(protocol.registered(), reader)["invariant"]
+    assert not invariance.check(protocol.registered(), reader)[0]
 
 
 def test_losses_match_transformers_alone_and_in_any_batch(reader, model_folder, device, cut):

@@ -27,11 +27,19 @@ def conversations() -> list[tuple[readout.Frame, str]]:
     study = protocol.load("quick")
     items = [fixtures.draw(t, fixtures.mix(t, 2), 0, "parity")[0] for t in fixtures.TASKS]
     history = prompts.history(study, [(item, item.accepted[0], True) for item in items])
-    answering = [readout.Frame(), prompts.answer_frame(study)]
-    rating = [prompts.confidence_frame(study, n, h) for n in prompts.FORMATS for h in ("", history)]
-    return [(f, prompts.answer_question(i.task, i.problem)) for f in answering for i in items] + [
-        (f, prompts.confidence_question(study, i.problem)) for f in rating for i in items
-    ]
+    cases = []
+    for item in items:
+        for frame in (readout.Frame(), prompts.answer_frame(study)):
+            cases.append((frame, prompts.answer_question(item.task, item.problem)))
+        for number in prompts.formats(study):
+            for past, control in [
+                ("", None),
+                (history, None),
+                *(("", c) for c in prompts.CONTROLS),
+            ]:
+                frame = prompts.confidence_frame(study, number, past, control)
+                cases.append((frame, prompts.confidence_question(study, item.problem, control)))
+    return cases
 
 
 def template_ids(
@@ -79,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("prompts: not checked, because the model has no chat template")
 
     # One model at a time is in memory.
-    samples = [torch.tensor([ids]) for ids in ours[::11][: max(1, args.samples)]]
+    samples = [torch.tensor([ids]) for ids in ours[::15][: max(1, args.samples)]]
     model = qwen3.load(folder, on, dtype)
     c = model.config
     cut = qwen3.Lesion(
