@@ -9,7 +9,7 @@ from pathlib import Path
 from qwen_lesion.report import Json, Refusal, markdown, page
 from qwen_lesion.report.document import Document
 
-FORMAT = 1
+FORMATS = (1, 2)
 
 
 def find_results(folder: Path) -> Path:
@@ -25,9 +25,9 @@ def find_results(folder: Path) -> Path:
 def read(path: Path) -> Json:
     with blaming(path):
         found: Json = json.loads(path.read_bytes())
-        if found["format"] != FORMAT:
+        if found["format"] not in FORMATS:
             raise Refusal(
-                f"{path} has format {found['format']!r}, and this report reads format {FORMAT}: "
+                f"{path} has format {found['format']!r}, and this report reads formats 1 and 2: "
                 "use the version that wrote it"
             )
         return found

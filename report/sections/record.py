@@ -99,7 +99,7 @@ def provenance(result: Result) -> Iterator[doc.Block]:
     found, execution, audit = (
         result["provenance"],
         result["execution"],
-        result.data.get("audit", {}),
+        result.data.get("audit") or {},
     )
     model, first = found["model"], execution["registered_on"]
     earlier = [name for name in audit.get("bundles", []) if name != found["bundle_sha256"]]

@@ -136,7 +136,7 @@ def strata(found: Analysis) -> doc.Table:
 def by_fact(found: Analysis) -> Iterator[doc.Block]:
     def cell(condition: str, key: str) -> doc.Text:
         unreliable = found.cell(condition, "facts", key).unreliable
-        return Estimate(found.table[condition]["facts"]["by_fact"][key], unreliable).cell
+        return Estimate(found.table[condition]["facts"].get("by_fact", {}).get(key), unreliable).cell
 
     yield doc.Paragraph("A fact is asked in several ways, so these intervals resample whole facts.")
     yield from words.table(
