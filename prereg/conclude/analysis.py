@@ -12,7 +12,7 @@ from qwen_lesion.prereg.conclude import answer, bootstrap, figures, hypotheses, 
 from qwen_lesion.prereg.conclude.answer import headline as headline
 from qwen_lesion.prereg.conclude.bootstrap import Draws
 from qwen_lesion.prereg.conclude.checks import checks, widened
-from qwen_lesion.prereg.conclude.intervals import bounded, fill, low, pending, show
+from qwen_lesion.prereg.conclude.intervals import bounded, filled, gather, low, pending, show
 from qwen_lesion.prereg.conclude.records import (
     Analysis,
     Answer,
@@ -79,7 +79,7 @@ def verdicts(found: Analysis, protocol: Protocol, failed_gate: str | None) -> Ve
 def describe(sample: Sample, protocol: Protocol) -> tuple[Table, Checks]:
     """Dev figures resample problems only (S36)."""
     blocks = bootstrap.blocks(sample, protocol, resample_lesions=False)
-    means = fill(partial(table.statistics, sample), blocks, protocol["bootstrap"])
+    means = gather((table.statistics(sample, draws) for draws in blocks), protocol)
     return table.table(sample, means, protocol), checks(sample, protocol)
 
 
@@ -98,34 +98,34 @@ def signal(sample: Sample, protocol: Protocol) -> dict[str, Signal]:
         }
 
     blocks = bootstrap.blocks(sample, protocol, resample_lesions=False)
-    return fill(block, blocks, protocol["bootstrap"])
+    return filled(gather(map(block, blocks), protocol), protocol)
 
 
 def measure(evidence: Evidence, protocol: Protocol) -> tuple[Table, Figures]:
     """The table and all that the verdicts rest on, from one pass over each sample's draws."""
-    sample, repair, rule = evidence.sample, evidence.repair, protocol["bootstrap"]
+    sample, repair, target = evidence.sample, evidence.repair, protocol["target"]
     blocks = partial(bootstrap.blocks, protocol=protocol, resample_lesions=True)
-    means, effects, fixed = fill(
-        lambda draws: (
+    main_blocks = (
+        (
             table.statistics(sample, draws),
-            figures.effects(sample, protocol["target"], draws),
+            figures.effects(sample, target, draws),
             ladder.block(evidence, protocol, draws),
-        ),
-        blocks(sample),
-        rule,
+        )
+        for draws in blocks(sample)
     )
-    repair_means, repaired = fill(
-        lambda draws: (table.statistics(repair, draws), figures.repair(repair, draws)),
-        blocks(repair),
-        rule,
+    repair_blocks = (
+        (table.statistics(repair, draws), figures.repair(repair, draws)) for draws in blocks(repair)
     )
+    means, effects, fixed = gather(main_blocks, protocol)
+    repair_means, repaired = gather(repair_blocks, protocol)
+    effects = filled(effects, protocol)
     # Both samples have healthy rows, and the full one's are kept.
     cells = table.table(repair, repair_means, protocol) | table.table(sample, means, protocol)
     return cells, {
         "lesions": len(sample.conditions["targeted"].correct),
         **effects,
         "specificity": figures.settled(effects["specificity"], protocol),
-        "repair": repaired,
+        "repair": filled(repaired, protocol),
         "observer_valid": evidence.observer_valid,
         "ladder": ladder.settled(*fixed, protocol),
     }

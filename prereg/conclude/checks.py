@@ -59,10 +59,10 @@ def widened(
     A percentile bootstrap over m lesions takes (m − 1)/m of their variance and treats it as known.
     Each squared half-width gains what Student's t, with the full variance, would add to that part.
     """
-    rule = protocol["bootstrap"]
+    level = protocol["bootstrap"]["level"]
     lesions = len(sample.conditions[bootstrap.populations(sample)[0][0]].correct)
-    z = NormalDist().inv_cdf((1 + rule["level"]) / 2)
-    gain = student_t(rule["level"], lesions - 1) ** 2 * lesions / (lesions - 1) - z**2
+    z = NormalDist().inv_cdf((1 + level) / 2)
+    gain = student_t(level, lesions - 1) ** 2 * lesions / (lesions - 1) - z**2
 
     def widen(figure: Any, tallies: Any) -> Any:
         if isinstance(tallies, dict):
@@ -78,7 +78,8 @@ def widened(
             "high": stats.number(centre + np.hypot(figure["high"] - centre, added)),
         }
 
-    return dict(widen(registered, gather(figures, bootstrap.lesion_blocks(sample, protocol), rule)))
+    lesions_only = gather(map(figures, bootstrap.lesion_blocks(sample, protocol)), protocol)
+    return dict(widen(registered, lesions_only))
 
 
 def student_t(level: float, freedom: int) -> float:

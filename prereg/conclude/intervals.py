@@ -1,21 +1,21 @@
 """From blocks of draws to intervals, and the questions that rules ask of an interval.
 
 A function of one block returns a record with `pending(draws)` wherever an interval belongs.
-`fill` calls it on every block, and returns the record with the intervals in place.
+`gather` joins the records of all blocks into one, and `filled` puts the intervals in place.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
 from qwen_lesion import stats
-from qwen_lesion.prereg.conclude.bootstrap import Draws
-from qwen_lesion.prereg.design.schema import Bootstrap
+from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.stats import Array, Interval
 
 Record = TypeVar("Record")
+Level = Literal["bootstrap", "ladder"]
 
 
 class Tally:
@@ -29,16 +29,16 @@ class Tally:
         self.sums = np.array([gaps.sum(), gaps @ gaps])
 
     def extend(self, more: "Tally", tail: int) -> None:
-        self.kept = np.delete(np.sort(np.r_[self.kept, more.kept]), slice(tail, -tail))
+        self.kept = np.delete(np.sort(np.concatenate([self.kept, more.kept])), slice(tail, -tail))
         self.defined += more.defined
         self.dropped += more.dropped
         self.sums += more.sums
 
-    def interval(self, rule: Bootstrap) -> Interval | None:
+    def interval(self, level: float, max_undefined: float) -> Interval | None:
         left_out = self.defined - len(self.kept)
         middle = np.full(left_out, np.median(self.kept) if left_out else 0)  # between the tails
-        values = np.r_[self.estimate, self.kept, middle, np.full(self.dropped, np.nan)]
-        return stats.interval(values, rule["level"], rule["max_undefined"])
+        values = np.concatenate([[self.estimate], self.kept, middle, np.full(self.dropped, np.nan)])
+        return stats.interval(values, level, max_undefined)
 
     def variance(self) -> float:
         """Of the estimate and the defined draws."""
@@ -51,10 +51,10 @@ def pending(values: Array) -> Any:
     return Tally(values)
 
 
-def gather(figures: Callable[[Draws], Record], blocks: Iterable[Draws], rule: Bootstrap) -> Record:
-    """The first block's record, whose tallies have seen all blocks."""
-    tail = math.ceil(rule["draws"] * (1 - rule["level"]) / 2) + 2
-    records = map(figures, blocks)
+def gather(records: Iterator[Record], protocol: Protocol) -> Record:
+    """The first block's record, once its tallies have seen those of all blocks."""
+    level = min(protocol["bootstrap"]["level"], protocol["ladder"]["level"])
+    tail = math.ceil(protocol["bootstrap"]["draws"] * (1 - level) / 2) + 2
     first = next(records)
     for record in records:
         for tally, more in zip(_tallies(first), _tallies(record), strict=True):
@@ -62,15 +62,17 @@ def gather(figures: Callable[[Draws], Record], blocks: Iterable[Draws], rule: Bo
     return first
 
 
-def fill(figures: Callable[[Draws], Record], blocks: Iterable[Draws], rule: Bootstrap) -> Record:
-    def filled(tree: object) -> object:
-        if isinstance(tree, dict):
-            return {key: filled(value) for key, value in tree.items()}
-        if isinstance(tree, list | tuple):
-            return list(map(filled, tree))
-        return tree.interval(rule) if isinstance(tree, Tally) else tree
+def filled(record: Record, protocol: Protocol, rule: Level = "bootstrap") -> Record:
+    """The record with an interval for each tally, at the level of that table of the protocol."""
 
-    return cast(Record, filled(gather(figures, blocks, rule)))
+    def fill(tree: object) -> object:
+        if isinstance(tree, Tally):
+            return tree.interval(protocol[rule]["level"], protocol["bootstrap"]["max_undefined"])
+        if isinstance(tree, dict):
+            return {key: fill(value) for key, value in tree.items()}
+        return list(map(fill, tree)) if isinstance(tree, list) else tree
+
+    return cast(Record, fill(record))
 
 
 def _tallies(tree: object) -> Iterator[Tally]:

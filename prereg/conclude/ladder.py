@@ -1,7 +1,8 @@
 """The figures that the answer rests on (S48–S50).
 
 The answer is about these lesions, so they are held fixed and only problems are resampled. Problems
-that share a cluster are not independent, and are drawn together.
+that share a cluster are not independent, and are drawn together. These intervals have a level of
+their own, `ladder.level`.
 """
 
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ import numpy as np
 from qwen_lesion import stats
 from qwen_lesion.prereg.conclude import bootstrap, figures
 from qwen_lesion.prereg.conclude.bootstrap import Draws, Problems
-from qwen_lesion.prereg.conclude.intervals import pending
+from qwen_lesion.prereg.conclude.intervals import filled, pending
 from qwen_lesion.prereg.conclude.records import LadderFigures, ReadoutControl, Specificity
 from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.prereg.measure.rows import Evidence, Sample
@@ -54,7 +55,8 @@ def block(
 
 
 def settled(found: LadderFigures, lesions: list[Specificity], protocol: Protocol) -> LadderFigures:
-    """What `block` gave, once its intervals can say which indices are stable."""
+    """What `block` gathered, with its intervals, which say whether an index is stable."""
+    found, lesions = filled(found, protocol, "ladder"), filled(lesions, protocol, "ladder")
     return {
         **found,
         "specificity": figures.settled(found["specificity"], protocol),

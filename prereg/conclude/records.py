@@ -146,7 +146,7 @@ class Effects(TypedDict):
     random: dict[str, RandomFamily]  # random_heads and random_neurons
 
 
-# What the answer rests on (S48–S51): the lesions are held fixed
+# What the answer rests on (S48–S51): the lesions are held fixed, and the level is ladder.level
 
 
 class ReadoutControl(TypedDict):

@@ -9,7 +9,7 @@ import numpy as np
 from qwen_lesion import stats
 from qwen_lesion.prereg.conclude import bootstrap
 from qwen_lesion.prereg.conclude.bootstrap import Draws, Problems, average
-from qwen_lesion.prereg.conclude.intervals import high, low, pending
+from qwen_lesion.prereg.conclude.intervals import filled, high, low, pending
 from qwen_lesion.prereg.conclude.records import (
     Cell,
     Details,
@@ -48,13 +48,10 @@ def statistics(sample: Sample, draws: Draws) -> dict[Key, Statistics]:
 
 
 def table(sample: Sample, found: dict[Key, Statistics], protocol: Protocol) -> Table:
-    """S32: table[condition][task]. Healthy also has a "pool", and each family a "…_matched".
-
-    `found` is `statistics`, with its intervals filled in.
-    """
+    """S32: table[condition][task]. Healthy also has a "pool", and each family a "…_matched"."""
     fixed, level = bootstrap.once(sample), protocol["bootstrap"]["level"]
     result: Table = {}
-    for (group, task, clustered), means in found.items():
+    for (group, task, clustered), means in filled(found, protocol).items():
         problems = fixed.pool if task == "pool" else fixed.tasks[task]
         units = set(sample.cluster[problems.items]) if clustered else problems.items
         means["accuracy"] = with_width(means["accuracy"], len(units), level)

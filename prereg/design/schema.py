@@ -138,6 +138,7 @@ class Hypotheses(TypedDict):
 
 
 class Ladder(TypedDict):
+    level: float
     min_problems: int
     min_class: int
     min_stratum: int
