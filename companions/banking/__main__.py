@@ -11,14 +11,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from qwen_lesion import qwen3, readout
-from qwen_lesion.companions import options
-from qwen_lesion.companions.banking import analysis, checkpoint, pools, sandbox, sections, stages
-from qwen_lesion.companions.banking.folder import SETTINGS, TRAIN, Folder
-from qwen_lesion.companions.banking.settings import CORRECTIONS, SMOKE, Record, Settings
-from qwen_lesion.prereg import Refusal
-from qwen_lesion.prereg.design import protocol
-from qwen_lesion.runner import console, journal, machine
+from qwen_lesion.runner import starting
+
+with starting():
+    from qwen_lesion import qwen3
+    from qwen_lesion.companions import identity, options
+    from qwen_lesion.companions.banking import (
+        analysis,
+        checkpoint,
+        pools,
+        sandbox,
+        sections,
+        stages,
+    )
+    from qwen_lesion.companions.banking.folder import SETTINGS, TRAIN, Folder
+    from qwen_lesion.companions.banking.prompts import Prompts
+    from qwen_lesion.companions.banking.settings import CORRECTIONS, SMOKE, Record, Settings
+    from qwen_lesion.prereg import Refusal
+    from qwen_lesion.runner import console, journal, machine
 
 NO_SANDBOX = "run model-written code with all of your account's rights"
 
@@ -26,8 +36,13 @@ NO_SANDBOX = "run model-written code with all of your account's rights"
 def analyze(argv: Sequence[str]) -> int:
     parser = console.Parser(prog=f"python -m {__package__} analyze")
     add = parser.add_argument
-    add("folder", type=Path, help="a run's, or the published one; it is only read")
-    add("--out", metavar="DIR", type=Path, help="for report.md, summary.png and runs/verdict.json")
+    add("folder", type=console.path, help="a run's, or the published one; it is only read")
+    add(
+        "--out",
+        metavar="DIR",
+        type=console.path,
+        help="for report.md, summary.png and runs/verdict.json",
+    )
     add("--no-regrade", action="store_true", help="trust the stored grades, and run no candidate")
     add("--no-sandbox", action="store_true", help=NO_SANDBOX)
     args = parser.parse_args(argv)
@@ -46,9 +61,18 @@ def analyze(argv: Sequence[str]) -> int:
 def arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = console.Parser(prog=f"python -m {__package__}", description=__doc__)
     add = parser.add_argument
-    add("--model", metavar="ID_OR_DIR", help="Qwen3.5, dense Qwen3 or SmolLM2")
-    add("--out", metavar="DIR", type=Path, help="(runs/banking, or runs/banking-smoke)")
-    add("--pool", metavar="DIR", type=Path, help="take the pool from this folder, and harvest none")
+    add(
+        "--model",
+        metavar="ID_OR_DIR",
+        help="Qwen3.5, dense Qwen3, or a plain Llama such as SmolLM2",
+    )
+    add("--out", metavar="DIR", type=console.path, help="(runs/banking, or runs/banking-smoke)")
+    add(
+        "--pool",
+        metavar="DIR",
+        type=console.path,
+        help="take the pool from this folder, and harvest none",
+    )
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
     add("--smoke", action="store_true", help="every stage but the gate, small, on SmolLM2-360M")
     add("--force", action="store_true", help="train even if the gate fails")
@@ -83,7 +107,7 @@ def settle(args: argparse.Namespace, pool: pools.Pool | None) -> Settings:
 
 def identify(s: Settings, before: Record | None, pool: pools.Pool | None) -> Record:
     """The record of this run. A model that cannot be run is refused here, before its download."""
-    local = machine.folder_of(s.model)
+    local = identity.model_folder(s.model)
     revision = before.revision if before and before.settings.model == s.model else None
     files = qwen3.locate(local or s.model, revision, weights=False)
     checkpoint.Config.read(files)
@@ -91,10 +115,10 @@ def identify(s: Settings, before: Record | None, pool: pools.Pool | None) -> Rec
         s = replace(s, uncorrected=(*s.uncorrected, "letters"))  # one folder has one readout
     return Record(
         replace(s, model=str(local or s.model)),
-        thinks=readout.Chat.load(files).format == "qwen3",
+        thinks=Prompts.load(files).thinks,
         revision=None if local else files.name,
-        files=protocol.digest(machine.file_hashes(local))[:16] if local else None,
-        pool=protocol.digest(pool.rows)[:16] if pool else None,
+        files=identity.fingerprint(local, before and before.files) if local else None,
+        pool=identity.short(pool.rows) if pool else None,
         pool_model=pool.settings.model if pool else None,
     )
 
@@ -115,9 +139,8 @@ def run(argv: Sequence[str]) -> int:
         sandbox.require(not args.no_sandbox)
 
     record = identify(s, before, pool)
-    if changed := protocol.differences((before or record).flat(), record.flat()):
-        listed = "; ".join(f"{key} was {old}, now {new}" for key, (old, new) in changed.items())
-        raise Refusal(f"{folder.path} holds another run ({listed}): give a new --out")
+    if before:
+        identity.require_same(folder.path, before.flat(), record.flat())
 
     folder.path.mkdir(parents=True, exist_ok=True)
     with journal.lock(folder.path):

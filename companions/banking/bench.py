@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from qwen_lesion import qwen3, readout
+from qwen_lesion import qwen3
 from qwen_lesion.companions.banking import prompts, sampling, tasks
 from qwen_lesion.companions.banking.network import Network
 from qwen_lesion.companions.banking.settings import SMOKE
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     dtype = getattr(torch, machine.best_dtype(on))
     network, other = Network.load(folder, on, dtype), reference.load(folder, on, dtype)
     question = prompts.question(tasks.schedule([1], [], ())[0][0])
-    shown = prompts.Prompts(readout.Chat.load(folder), network.config.linear is not None)
+    shown = prompts.Prompts.load(folder)
     ids = shown.opening(prompts.SOLVER, question, think=True)
 
     def ours(tokens: int) -> None:

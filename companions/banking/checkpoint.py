@@ -1,13 +1,13 @@
-"""Reading Qwen3.5's text model, dense Qwen3 or SmolLM2 as a config and named tensors."""
+"""Reading Qwen3.5's text model, dense Qwen3 or a plain Llama as a config and named tensors."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qwen_lesion import qwen3
+from qwen_lesion.models import checkpoint
 from qwen_lesion.qwen3 import ModelError
 
 
@@ -29,24 +29,34 @@ class Config:
     rotary: int  # the dimensions of a head that RoPE turns
     linear: Linear | None  # Qwen3.5 alone has it, and with it gated attention and (1 + w) norms
 
+    def __post_init__(self) -> None:
+        if fields := self.dense.departures():
+            raise ModelError(
+                f"banking's forward pass has no {', '.join(fields)}, which this model needs: use "
+                "Qwen3.5, dense Qwen3, or a plain Llama such as SmolLM2"
+            )
+
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        outer = qwen3.read_json(folder / "config.json")
+        outer = checkpoint.read_config(folder)
         if outer.get("model_type") not in ("qwen3_5", "qwen3_5_text"):
-            dense = qwen3.Config.read(folder)
+            dense = qwen3.Config.parse(outer)
             return cls(dense, dense.head_dim, None)
         raw = outer | outer.get("text_config", {})
-        dense = qwen3.Config.parse(raw | {"model_type": "qwen3"})
         try:
-            kinds = enumerate(raw["layer_types"])
+            kinds, rope = raw["layer_types"], dict(raw["rope_parameters"])
             linear = Linear(
-                frozenset(index for index, kind in kinds if kind == "linear_attention"),
+                frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention"),
                 *(raw[f"linear_num_{part}_heads"] for part in ("key", "value")),
                 *(raw[f"linear_{part}_dim"] for part in ("key_head", "value_head", "conv_kernel")),
             )
-            share = raw["rope_parameters"]["partial_rotary_factor"]
+            share = rope.pop("partial_rotary_factor")
         except KeyError as error:
             raise ModelError(f"the model's config.json lacks {error}") from None
+        # Without what was read above it is a Qwen3, and is refused for all that a Qwen3 would be.
+        others = [kind for kind in kinds if kind != "linear_attention"]
+        raw |= {"model_type": "qwen3", "layer_types": others, "rope_parameters": rope}
+        dense = qwen3.Config.parse(raw | {"partial_rotary_factor": None})
         return cls(dense, int(dense.head_dim * share), linear)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -95,19 +105,9 @@ def read_weights(
     folder: Path, config: Config, device: str | torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """The text model's tensors. The vision tower and the multi-token head are left unread."""
-    shapes, weights = config.shapes(), {}
-    skipped = ("model.visual.", "mtp.", *["lm_head."] * config.dense.tied)
-    for path in qwen3.weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                for stored in (name for name in list(file.keys()) if not name.startswith(skipped)):
-                    name, tensor = stored.replace(".language_model.", "."), file.get_tensor(stored)
-                    if tensor.shape != shapes.get(name):
-                        raise ModelError(f"tensor {stored} does not fit the model's config.json")
-                    exact = name.endswith(("A_log", "dt_bias"))  # they are used in float32
-                    weights[name] = tensor.to(device, torch.float32 if exact else dtype, copy=True)
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"{path} is missing or damaged: fetch it again ({error})") from None
-    if missing := shapes.keys() - weights.keys():
-        raise ModelError(f"the checkpoint lacks the tensor {min(missing)}")
+    weights = {}
+    for name, shape in config.shapes().items():
+        exact = name.endswith(("A_log", "dt_bias"))  # they are used in float32
+        weights[name] = torch.empty(shape, device=device, dtype=torch.float32 if exact else dtype)
+    checkpoint.fill(weights, folder, config.dense.tied)
     return weights

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen_lesion.prereg.measure import ranking
+from qwen_lesion.prereg import stored
+from qwen_lesion.prereg.tensors import load
 from qwen_lesion.runner import journal
 
 RANK, ALPHA, DROPOUT = 32, 64, 0.05
@@ -39,7 +40,7 @@ class Adapter:
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> "Adapter":
-        tensors = ranking.load_tensors((folder / WEIGHTS).read_bytes(), folder / WEIGHTS)
+        tensors = load((folder / WEIGHTS).read_bytes(), folder / WEIGHTS)
         return cls({name: tensor.to(device) for name, tensor in tensors.items()})
 
     def add(self, module: str, x: Tensor, out: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ class Adapter:
             "bias": "none",
             "target_modules": TARGETS,
         }
-        journal.write(folder / "adapter_config.json", journal.pretty(config))
+        journal.write(folder / "adapter_config.json", stored.pretty(config))
         tensors = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}
         journal.write(folder / WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
 

@@ -1,11 +1,14 @@
 """What the solver, the judge and the trainer are shown, as token ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 from qwen_lesion import readout
 from qwen_lesion.companions.banking import tasks
 from qwen_lesion.companions.banking.records import Task
 from qwen_lesion.companions.banking.training import Example
+from qwen_lesion.models.chat import QUESTION, REPLY, token_ids
 from qwen_lesion.qwen3 import ModelError
 
 SOLVER = (
@@ -30,11 +33,18 @@ def question(task: Task) -> str:
 @dataclass(frozen=True)
 class Prompts:
     chat: readout.Chat
-    opens_think: bool  # Qwen3.5's template writes <think> itself; Qwen3 leaves it to the model
 
-    @property
+    @classmethod
+    def load(cls, folder: Path) -> "Prompts":
+        """Qwen3.5 is no family of the lesion study, and ends a reply at Qwen's end of text too."""
+        chat = readout.Chat.load(folder)
+        if token_ids(chat.tokenizer, ["</think>"]):
+            chat = replace(chat, stop=chat.stop | token_ids(chat.tokenizer, ["<|endoftext|>"]))
+        return cls(chat)
+
+    @cached_property
     def thinks(self) -> bool:
-        return self.chat.format == "qwen3"
+        return self.chat.thinks and len(self.chat.encode("</think>")) == 1
 
     @property
     def closers(self) -> set[int]:
@@ -58,7 +68,7 @@ class Prompts:
 
     def fence(self, code: str) -> str:
         """Code stays text: a control token that it spells is broken up."""
-        for token in self.chat.tokenizer.get_added_tokens_decoder().values():
+        for token in self.chat.added:
             code = code.replace(token.content, " ".join(token.content))
         return f"```python\n{code.strip()}\n```"
 
@@ -71,18 +81,28 @@ class Prompts:
 
     def opening(self, system: str, user: str, think: bool) -> list[int]:
         user += REASON_FIRST * (think and not self.thinks)
-        messages = readout.Frame(system).messages(user)
-        if think and self.thinks:
-            return self.chat.encode(
-                readout.render(messages, "chatml") + "<think>\n" * self.opens_think
-            )
-        return self.chat.encode(readout.render(messages, self.chat.format))
+        messages = self.chat.messages(readout.Frame(system), user)
+        return self.chat.encode(self.chat.render(messages, think and self.thinks))
+
+    def after_reply(self, user: str) -> list[int]:
+        """What the template writes from the end of one reply to the start of the next."""
+        text = self.chat.text(readout.Frame(examples=((QUESTION, REPLY),)), user)
+        return self.chat.encode(text.partition(REPLY)[2])
 
     def closing(self, system: str) -> list[int]:
         """What follows a reasoning, so that the reply comes next."""
-        turn = "<|im_end|>\n" + readout.render([("user", NOW_REPLY[system])], "chatml")
-        return self.chat.encode("</think>\n\n" if self.thinks else turn)
+        if self.thinks:
+            return self.chat.encode("</think>\n\n")
+        return self.after_reply(NOW_REPLY[system])
+
+    @cached_property
+    def end(self) -> int:
+        """The token that a trained reply ends with."""
+        ends = [token for token in self.after_reply(QUESTION) if token in self.chat.stop]
+        if not ends:
+            raise ModelError("the model's chat template ends a reply with none of its stop tokens")
+        return ends[0]
 
     def example(self, task: Task, code: str) -> Example:
-        target = self.chat.encode(self.fence(code) + "<|im_end|>")
+        target = [*self.chat.continuation(self.fence(code)), self.end]
         return Example(self.opening("", question(task), think=False), target)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from qwen_lesion import qwen3, readout
+from qwen_lesion import qwen3
 from qwen_lesion.companions.banking import arms, lora, sandbox, tasks, training
 from qwen_lesion.companions.banking.evidence import score_of
 from qwen_lesion.companions.banking.folder import EVAL, FIXED, POOL, TRAIN, Folder
@@ -42,8 +42,7 @@ class Run:
         sandbox.require(self.sandboxed)
         folder = qwen3.locate(*self.source)
         network = Network.load(folder, self.device, getattr(torch, self.settings.dtype))
-        chat = readout.Chat.load(folder)
-        return Roles(network, Prompts(chat, network.config.linear is not None), self.settings)
+        return Roles(network, Prompts.load(folder), self.settings)
 
     def roles(self, model: str) -> Roles:
         if model == "base":

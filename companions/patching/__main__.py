@@ -11,11 +11,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from qwen_lesion.companions import options
-from qwen_lesion.companions.patching import analysis, corpus, settings, stages
-from qwen_lesion.companions.patching.settings import STAGES, Settings
-from qwen_lesion.prereg import Refusal
-from qwen_lesion.runner import console, journal, machine
+from qwen_lesion.runner import starting
+
+with starting():
+    from qwen_lesion.companions import options
+    from qwen_lesion.companions.patching import analysis, corpus, settings, stages
+    from qwen_lesion.companions.patching.settings import STAGES, Settings
+    from qwen_lesion.prereg import Refusal
+    from qwen_lesion.runner import console, journal, machine
 
 
 def sample_name(text: str) -> tuple[str, int, int]:
@@ -27,8 +30,13 @@ def sample_name(text: str) -> tuple[str, int, int]:
 def analyze(argv: Sequence[str]) -> None:
     parser = console.Parser(prog=f"python -m {__package__} analyze")
     add = parser.add_argument
-    add("folder", type=Path, help="a run's, or the published files")
-    add("--out", metavar="DIR", type=Path, help="for the summaries and plots (the same folder)")
+    add("folder", type=console.path, help="a run's, or the published files")
+    add(
+        "--out",
+        metavar="DIR",
+        type=console.path,
+        help="for the summaries and plots (the same folder)",
+    )
     add("--drop", metavar="SIZE:DOC:T", type=sample_name, nargs="+", default=[], help="samples")
     args = parser.parse_args(argv)
     analysis.analyse(args.folder, args.out or args.folder, args.drop)
@@ -37,8 +45,8 @@ def analyze(argv: Sequence[str]) -> None:
 def run(argv: Sequence[str]) -> None:
     parser = console.Parser(prog=f"python -m {__package__}", description=__doc__)
     add = parser.add_argument
-    add("--model", metavar="ID_OR_DIR", nargs="+", help="dense Qwen3 or SmolLM2 models")
-    add("--out", metavar="DIR", type=Path, help="(runs/patching, or runs/patching-smoke)")
+    add("--model", metavar="ID_OR_DIR", nargs="+", help="of the families in docs/models.md")
+    add("--out", metavar="DIR", type=console.path, help="(runs/patching, or runs/patching-smoke)")
     add("--corpus", help="fineweb (default), sotu, a .parquet or .jsonl file, or a folder of .txt")
     add("--topics", metavar="FILE", help="to steer with (published, or sotu for that corpus)")
     add("--stages", nargs="+", choices=STAGES, help="(all, for a model that you name)")

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 from qwen_lesion.companions.patching.settings import CHARACTERS, FIRST
 from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner import console
 from qwen_lesion.stats import Array
 
 BLOCK = 4096  # texts in memory
@@ -41,7 +42,7 @@ def open_corpus(name: str) -> Corpus:
     if name == "sotu":
         texts = addresses()
         return Corpus(name, len(texts), lambda rows: texts[rows.start : rows.stop])
-    path = fineweb() if name == "fineweb" else Path(name).expanduser()
+    path = fineweb() if name == "fineweb" else console.path(name)
     if path.is_dir():
         return folder(path)
     kinds = {".parquet": parquet, ".jsonl": json_lines, ".ndjson": json_lines}
@@ -158,6 +159,7 @@ def documents(
     length: int,
     rows: range,
     wanted: Callable[[str], object] = bool,
+    opening: Sequence[int] = (),
 ) -> Iterator[Document]:
     """The documents of `rows`, which may run backwards, that are wanted and long enough."""
     for start in range(0, len(rows), BLOCK):
@@ -168,5 +170,6 @@ def documents(
             cut = [text[:CHARACTERS] for _, text in chosen[at : at + 64]]
             encodings = tokenizer.encode_batch(cut, add_special_tokens=False)
             for (row, text), encoding in zip(chosen[at : at + 64], encodings, strict=True):
-                if len(ids := np.array(encoding.ids[:length], np.int32)) >= FIRST + 2:
-                    yield Document(row, ids, text, np.array(encoding.offsets[:length])[:, 1])
+                if len(ids := [*opening, *encoding.ids][:length]) >= FIRST + 2:
+                    ends = [0] * len(opening) + [end for _, end in encoding.offsets]
+                    yield Document(row, np.array(ids, np.int32), text, np.array(ends[:length]))

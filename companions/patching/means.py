@@ -44,6 +44,7 @@ class Means:
 def compute(model: Model, counted: Counted, path: Path, about: dict[str, str]) -> None:
     """Only the kept tokens have a sum of their own; all others share the last row."""
     kept, on, size = len(counted.token_ids), model.device, DOCUMENTS[model.device.type]
+    model.known([max(int(ids.max()) for ids in counted.documents)])  # or it has no row
     row_of = np.full(model.config.vocabulary, kept)
     row_of[counted.token_ids] = np.arange(kept)
 

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -56,6 +56,7 @@ class Plan:
     tokenizer: Tokenizer
     settings: Settings
     topics: list[Topic]
+    opening: Sequence[int] = ()  # of every document: the BOS token, for a model that has one
 
     def require(self, found: int, needed: int, what: str, option: str) -> None:
         if found < needed:
@@ -64,14 +65,15 @@ class Plan:
                 f"{needed:,} are needed. Lower {option}, or give a larger corpus"
             )
 
-    def forwards(self, stop: int, pattern: re.Pattern[str] | None = None) -> Iterator[Document]:
-        wanted = pattern.search if pattern else bool
+    def documents(self, rows: range, wanted: Callable[[str], object]) -> Iterator[Document]:
         length = self.settings.length
-        return corpus.documents(self.corpus, self.tokenizer, length, range(stop), wanted)
+        return corpus.documents(self.corpus, self.tokenizer, length, rows, wanted, self.opening)
+
+    def forwards(self, stop: int, pattern: re.Pattern[str] | None = None) -> Iterator[Document]:
+        return self.documents(range(stop), pattern.search if pattern else bool)
 
     def backwards(self, stop: int) -> Iterator[Document]:
-        rows = range(stop, self.corpus.size)[::-1]
-        return corpus.documents(self.corpus, self.tokenizer, self.settings.length, rows)
+        return self.documents(range(stop, self.corpus.size)[::-1], bool)
 
     def count(self, positions: int, least: int, prefix: str) -> Counted:
         """Whole documents from the start, until they hold enough positions."""

@@ -15,28 +15,34 @@ def trace(
     model: Any, ids: Sequence[int], site: int, change: Callable[[Tensor], Tensor], past: Any = None
 ) -> Trace:
     """The last token of a forward pass in which its residual at `site` goes through `change`."""
-    found: dict[str, list[Tensor]] = {"residual": [], "self_attn": [], "mlp": []}
+    residuals, middles = list[Tensor](), list[Tensor]()
 
     def before(index: int, _: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         x = inputs[0].clone()
         if index == site:
             x[0, -1] = change(x[0, -1])
-        found["residual"].append(x[0, -1])
+        residuals.append(x[0, -1])
         return x, *inputs[1:]
 
-    def after(name: str, _: object, __: object, output: Any) -> None:
-        found[name].append((output[0] if isinstance(output, tuple) else output)[0, -1])
+    def between(_: object, inputs: tuple[Tensor, ...]) -> None:
+        middles.append(inputs[0][0, -1])
 
+    ends: list[Tensor] = []  # each block's output, before any change
     with ExitStack() as stack, torch.no_grad():
         for index, module in enumerate([*model.model.layers, model.model.norm]):
             stack.enter_context(module.register_forward_pre_hook(partial(before, index)))
         for layer in model.model.layers:
-            for name in ("self_attn", "mlp"):
-                stack.enter_context(
-                    getattr(layer, name).register_forward_hook(partial(after, name))
-                )
+            stack.enter_context(after_attention(layer).register_forward_pre_hook(between))
+            stack.enter_context(layer.register_forward_hook(lambda _, __, x: ends.append(x[0, -1])))
         tokens = torch.tensor([ids], device=model.device)
         cache = {"use_cache": False} if past is None else {"past_key_values": past}
         logits = model(tokens, logits_to_keep=1, **cache).logits
-    residual, attention, mlp = map(torch.stack, found.values())
-    return Trace(residual, attention, mlp, logits[0, -1])
+    residual, middle, end = map(torch.stack, (residuals, middles, ends))
+    return Trace(residual, middle - residual[:-1], end - middle, logits[0, -1])
+
+
+def after_attention(layer: Any) -> Any:
+    """The module that reads the residual once attention has been added to it."""
+    if not hasattr(layer, "input_layernorm"):  # OLMo 2 has its norms after the sublayers
+        return layer.mlp
+    return getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)

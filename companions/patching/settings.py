@@ -6,6 +6,7 @@ from pathlib import Path
 from qwen_lesion.companions.options import setting
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.prereg.design import protocol
+from qwen_lesion.runner import console
 
 FIRST = 64  # the first position that counts; earlier ones have little context
 CHARACTERS = 8192  # of a document, before it is tokenised
@@ -70,7 +71,7 @@ class Topic:
 def read_topics(name: str) -> list[Topic]:
     """From a TOML file, or a shipped one by its name."""
     shipped = {path.stem: path for path in Path(__file__).with_name("topics").glob("*.toml")}
-    path, topics = shipped.get(name, Path(name).expanduser()), []
+    path, topics = shipped.get(name, console.path(name)), []
     if not path.is_file():
         raise Refusal(f"no topics {name}: give a TOML file, or {' or '.join(sorted(shipped))}")
     for topic, table in protocol.read(path).items():

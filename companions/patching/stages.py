@@ -1,26 +1,26 @@
 """One model's run: plan every stage, then make each file that is not there yet."""
 
 import hashlib
-import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer
 
 from qwen_lesion import qwen3
+from qwen_lesion.companions import identity
 from qwen_lesion.companions.patching import ablations, files, means, steering
 from qwen_lesion.companions.patching.corpus import Corpus
 from qwen_lesion.companions.patching.means import Means
 from qwen_lesion.companions.patching.plan import Plan
 from qwen_lesion.companions.patching.settings import DTYPES, Settings, Topic
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.prereg.design import protocol
-from qwen_lesion.runner import console, journal, machine
+from qwen_lesion.models import chat
+from qwen_lesion.runner import console, journal
 from qwen_lesion.stats import Array
+
+Record = dict[str, dict[str, object]]  # by stage, what its numbers depend on
 
 
 @dataclass
@@ -35,13 +35,15 @@ class Run:
 
     @property
     def label(self) -> str:
-        return self.folder.name if machine.folder_of(self.name) else self.name
+        return self.folder.name if identity.model_folder(self.name) else self.name
 
     @cached_property
     def version(self) -> str:
         """A folder's hash, or the hub's revision."""
-        if machine.folder_of(self.name):
-            return protocol.digest(machine.file_hashes(self.folder))[:16]
+        if identity.model_folder(self.name):
+            return identity.fingerprint(
+                self.folder, self.recorded().get("means", {}).get("version")
+            )
         return self.folder.name
 
     @property
@@ -54,10 +56,14 @@ class Run:
     def path(self, pattern: str) -> Path:
         return self.out / pattern.format(self.size)
 
+    def recorded(self) -> Record:
+        path = self.path("settings_{}.json")
+        return journal.load(path) if path.exists() else {}
+
     def model(self, dtype: str) -> qwen3.Model:
         if dtype not in self.loaded:
             self.loaded.clear()  # one copy of the weights at a time
-            source, kind = machine.folder_of(self.name) or self.name, getattr(torch, dtype)
+            source, kind = identity.model_folder(self.name) or self.name, getattr(torch, dtype)
             self.loaded[dtype] = qwen3.load(source, self.device, kind, self.version)
         return self.loaded[dtype]
 
@@ -75,37 +81,41 @@ def prepare(
     device: torch.device,
 ) -> Run:
     """Everything that can be refused before the weights are fetched."""
-    folder = qwen3.locate(machine.folder_of(name) or name, weights=False)
+    folder = qwen3.locate(identity.model_folder(name) or name, weights=False)
     qwen3.Config.read(folder)
-    tokenizer = Tokenizer.from_str(json.dumps(qwen3.read_json(folder / "tokenizer.json")))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = chat.read_tokenizer(folder, chat.read_settings(folder), ())
     run = Run(name, folder, Plan(corpus, tokenizer, settings, topics), stages, out, device)
+    earlier = run.recorded().get("means")
+    if not earlier or earlier.get("opening"):  # format 1 opened no document with a BOS token
+        run.plan = replace(
+            run.plan, opening=chat.Chat(tokenizer, "chatml", frozenset()).passage("")
+        )
     merged_record(run)
     return run
 
 
-def merged_record(run: Run) -> Json:
+def merged_record(run: Run) -> Record:
     """The folder's record with this run's stages added. The two must agree where they meet."""
-    path, now = run.path("settings_{}.json"), record(run)
-    before = journal.load(path) if path.exists() else {}
-    if changed := protocol.differences(before | now, now | before):
-        listed = "; ".join(f"{key} was {old}, now {new}" for key, (new, old) in changed.items())
-        raise Refusal(f"{run.out} holds another run ({listed}): give a new --out")
+
+    def flat(found: Record) -> dict[str, object]:
+        return {f"{stage}.{k}": value for stage, own in found.items() for k, value in own.items()}
+
+    before, now = run.recorded(), record(run)
+    identity.require_same(run.out, flat(before), flat(now))
     return before | now
 
 
-def record(run: Run) -> Json:
+def record(run: Run) -> Record:
     """What each stage's numbers depend on. Working it out makes the plan, which may refuse."""
     plan, settings = run.plan, asdict(run.plan.settings)
 
-    def stage(documents: Iterable[Array], *keys: str) -> Json:
+    def stage(documents: Iterable[Array], *keys: str) -> dict[str, object]:
         text = hashlib.sha256(b"".join(ids.tobytes() for ids in documents)).hexdigest()[:16]
         return {key: settings[key] for key in keys} | {"text": text}
 
     common = ("length", "positions", "min_count", "means_dtype", "dtype", "test_documents")
     found = {"means": stage(plan.means.documents + [d.ids for d in plan.tests], *common)}
-    found["means"] |= {"model": run.label, "version": run.version}
+    found["means"] |= {"model": run.label, "version": run.version, "opening": [*plan.opening]}
     if {"main", "noise", "check"} & {*run.stages}:
         found["main"] = {"samples": len(plan.main), "saved_samples": settings["saved_samples"]}
     if "robust" in run.stages:
@@ -114,7 +124,7 @@ def record(run: Run) -> Json:
         read = [ids for own in plan.steering.sources for ids, _ in own]
         read += plan.steering.documents.values()
         found["steer"] = stage(read, "min_mentions", "topic_documents", "off_topic", "on_topic")
-        found["steer"]["topics"] = protocol.digest(list(map(asdict, plan.topics)))[:16]
+        found["steer"]["topics"] = identity.short(list(map(asdict, plan.topics)))
     if "check" in run.stages:
         found["check"] = stage(plan.check.documents, "check_positions", "check_min_count")
     return found

@@ -12,12 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from qwen_lesion import readout
 from qwen_lesion.companions.banking import arms, candidates, lora, prompts, sampling, training
 from qwen_lesion.companions.banking.evidence import Evidence, score_of
 from qwen_lesion.companions.banking.folder import EVAL, POOL, SETTINGS, TRAIN, Folder
 from qwen_lesion.companions.banking.network import Network
-from qwen_lesion.prereg.design import protocol
+from qwen_lesion.prereg.stored import digest
 from qwen_lesion.runner import console
 from tests.banking.conftest import banking, hybrid, needs_sandbox
 from tests.studies import refused, snapshot
@@ -84,7 +83,7 @@ def test_every_score_is_stored_with_its_mass(done):
 
 def test_training_on_an_arm_raises_the_likelihood_of_its_solutions(done, options):
     base = Network.load(options[1], "cpu", torch.float32)
-    shown = prompts.Prompts(readout.Chat.load(options[1]), True)
+    shown = prompts.Prompts.load(options[1])
     tuned = replace(base, adapter=lora.Adapter.load(done.path / "adapters/exec", base.device))
     [row, *_] = done.read("data/train_exec.jsonl")
     example = shown.example(done.read(TRAIN)[row["ti"]], row["code"])
@@ -197,7 +196,7 @@ def test_a_folder_of_version_0_1_opens_and_goes_on_with_its_own_readout(
     record = json.loads((old.path / SETTINGS).read_bytes())
     del record["format"], record["checksum"]
     record |= {key: fresh.read(SETTINGS)[key] for key in ("model", "files")}
-    old.write(SETTINGS, record | {"format": 1, "checksum": protocol.digest(record)})
+    old.write(SETTINGS, record | {"format": 1, "checksum": digest(record)})
     for name in ("runs/calib_base.json", "work/judge_fixed_nothink_base.jsonl"):
         (old.path / name).unlink()
     kept = {path: data for path, data in snapshot(old.path).items() if path.parent.name == "data"}

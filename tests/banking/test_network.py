@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from qwen_lesion import qwen3
 from qwen_lesion.companions.banking import lora, sampling, training
 from qwen_lesion.companions.banking.checkpoint import Config
 from qwen_lesion.companions.banking.network import Cache, Network
@@ -116,6 +117,33 @@ def test_the_multimodal_layout_loads_and_a_wrong_tensor_is_named(tmp_path):
     safetensors.torch.save_file(tensors, path)
     with pytest.raises(ModelError, match=r"lacks the tensor model\.norm"):
         Network.load(tmp_path, "cpu", torch.float32)
+
+
+@pytest.mark.parametrize("family", sorted(tiny.FAMILIES.keys() - {"qwen3"}))
+def test_a_family_that_this_pass_cannot_run_is_refused_by_its_fields(family, tmp_path):
+    fields = qwen3.Config.read(tiny.checkpoint(tmp_path, family=family)).departures()
+    with pytest.raises(ModelError, match=f"has no {', '.join(fields)}, which"):
+        Network.load(tmp_path, "cpu", torch.float32)
+    assert fields
+
+
+def test_a_family_that_sets_none_of_its_fields_matches_transformers(tmp_path):
+    tiny.checkpoint(tmp_path, family="mistral", sliding_window=None)
+    network = Network.load(tmp_path, "cpu", torch.float32)
+    expected = reference.load(tmp_path)(IDS).logits
+    torch.testing.assert_close(network.logits(network(IDS)), expected, **CLOSE)
+
+
+def test_qwen3_5_is_refused_for_what_a_qwen3_would_be(tmp_path):
+    rope = json.loads((hybrid(tmp_path) / "config.json").read_text())["rope_parameters"]
+    scaled = {"rope_type": "linear", "factor": 2.0}
+    for name, changes in {
+        "rope_scaling": {"rope_parameters": rope | scaled},
+        "attention_bias": {"rope_parameters": rope, "attention_bias": True},
+    }.items():
+        tiny.edit_json(tmp_path / "config.json", **changes)
+        with pytest.raises(ModelError, match=name):
+            Config.read(tmp_path)
 
 
 def test_the_real_config_gives_the_shapes_of_transformers():

@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
 from qwen_lesion import qwen3
+from qwen_lesion.companions import identity
 from qwen_lesion.companions.patching import corpus, files, plots, settings, stages, stream
 from qwen_lesion.companions.patching.plan import Plan
 from qwen_lesion.prereg import Refusal
+from tests import tiny
 from tests.patching.conftest import TEXTS, patching
 from tests.studies import refused, snapshot
 
@@ -80,6 +82,30 @@ def test_a_folder_of_version_0_1_opens_and_takes_a_further_stage(options, tmp_pa
     assert patching(*options, "--stages", "main", "robust", "--out", tmp_path).status == 0
     assert snapshot(tmp_path).items() >= before.items()
     assert "robust pass" in (tmp_path / "key_numbers.md").read_text("utf-8")
+
+
+def test_documents_open_with_the_bos_token_of_a_model_that_has_one(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "ablations", lambda _: {})
+    model = tiny.byte_tokenizer(tiny.checkpoint(tmp_path / "G-1M", family="gemma3_text"))
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 256)])
+    tokenizer.save(str(model / "tokenizer.json"))
+    for _ in range(2):  # it resumes, too
+        assert (
+            patching(*options, "--model", model, "--stages", "main", "--out", tmp_path).status == 0
+        )
+    texts = [tokenizer.encode(text).ids for text in TEXTS]
+    for ids in files.load(tmp_path / "acts_1M.pt")["ids"]:
+        assert ids[0] == 256 and ids.tolist() in [text[: len(ids)] for text in texts]
+
+
+def test_a_model_hashed_in_format_1_is_still_the_same_model(options, tmp_path):
+    model = shutil.copytree(options[1], tmp_path / "model")
+    earlier = identity.fingerprint(model, None)
+    (model / "special_tokens_map.json").write_text("{}")  # which format 1 left out
+    assert identity.fingerprint(model, earlier) == earlier != identity.fingerprint(model, None)
+    tiny.edit_json(model / "config.json", rms_norm_eps=1e-3)
+    assert identity.fingerprint(model, earlier) != earlier
 
 
 def test_a_folder_refuses_other_settings_or_text(done, options, tmp_path):

@@ -7,13 +7,14 @@ import torch
 from qwen_lesion import qwen3
 from qwen_lesion.companions.patching import bench, files, means, reference, stream
 from qwen_lesion.companions.patching.plan import Counted
+from qwen_lesion.models import families
 from qwen_lesion.tools import reference as usual
 from tests import studies, tiny
 
 
-@pytest.mark.parametrize("llama", [False, True])
-def test_every_patched_row_matches_a_full_pass_with_hooks(tmp_path, device, llama):
-    folder = tiny.checkpoint(tmp_path, llama=llama)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_patched_row_matches_a_full_pass_with_hooks(tmp_path, device, family):
+    folder = tiny.checkpoint(tmp_path, family=family)
     model, other = qwen3.load(folder, device), usual.load(folder, device)
     chance = torch.Generator().manual_seed(0)
     ids, add = (
@@ -30,6 +31,10 @@ def test_every_patched_row_matches_a_full_pass_with_hooks(tmp_path, device, llam
             found = {name: part[c, site] for name, part in vars(patched).items()}
             expected = reference.trace(other, ids, site, change)
             torch.testing.assert_close(found, vars(expected), **close)
+
+
+def test_every_family_is_among_those_tested():
+    assert tiny.FAMILIES.keys() == families.FAMILIES.keys()
 
 
 def test_the_means_match_transformers_and_ignore_the_batch(model_folder, tmp_path, monkeypatch):
