@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import unicodedata
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
@@ -126,7 +127,6 @@ def test_bad_requests_are_refused():
         (lambda: draw("arithmetic", {"division-2": 1}, 0, "dev"), "no stratum 'division-2'"),
         (lambda: draw("arithmetic", {"addition-2": -1}, 0, "dev"), "addition-2"),
         (lambda: draw("arithmetic", {"addition-4": 10**9}, 0, "dev"), "addition-4"),
-        (lambda: mix("language", 7), "even"),
         (lambda: apportion(5, {}), "cannot split"),
         (lambda: apportion(-1, {"a": 1}), "cannot split"),
         (lambda: apportion(5, {"a": 2, "b": -1}), "cannot split"),
@@ -309,3 +309,46 @@ def test_fact_replies(reply, right, formed):
 def test_language_replies(reply):
     assert score("language", ["A"], reply) is (reply in ("A", " A\n"))
     assert well_formed("language", reply) is (reply in ("A", " A\n", "B"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("2+3*4", "3+2*4"), ("-2 + 3", "-3 + 2"), ("Solve 2 + 3x = y", "Solve 3 + 2x = y")],
+)
+def test_a_swap_that_changes_the_value_is_another_problem(first, second):
+    assert problem_hash(first) != problem_hash(second)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.text("aAßẞéİiK \u0301\u212a東0179.!-", min_size=1), st.integers(-(10**6), 10**6), st.data()
+)
+def test_no_start_of_a_right_reply_is_hopeless(word, number, data):
+    spellings = [word.upper(), word.lower(), f" {word}!", unicodedata.normalize("NFD", word)]
+    numbers = [f"{number:,}", f"{number:+09}", f"\n{number} "]
+    for task, accepted, replies in (
+        ("facts", word, spellings),
+        ("arithmetic", str(number), numbers),
+    ):
+        for reply in (r for r in replies if score(task, ["x7", accepted][task != "facts" :], r)):
+            whole = reply.encode()  # a token may end in the middle of a character
+            start = whole[: data.draw(st.integers(0, len(whole)))].decode(errors="replace")
+            assert not fixtures.hopeless(["x7", accepted], start)
+
+
+@pytest.mark.parametrize(
+    ("accepted", "start"), [("579", "58"), ("579", "The"), ("Lima", "Lima is")]
+)
+def test_a_wrong_start_is_hopeless(accepted, start):
+    assert fixtures.hopeless([accepted], start)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 30)), min_size=1), st.data())
+def test_fill_gives_the_total_within_each_stratums_room(strata, data):
+    weights, room = ({str(n): pair[k] for n, pair in enumerate(strata)} for k in (0, 1))
+    total = data.draw(st.integers(0, sum(room.values())))
+    found = fixtures.fill(total, weights, room)
+    assert sum(found.values()) == total and all(found[name] <= room[name] for name in room)
+    if any(found[name] for name in room if not weights[name]):  # only once the others are full
+        assert all(found[name] == room[name] for name in room if weights[name])

@@ -1,26 +1,31 @@
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import replace
 
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from qwen_lesion import qwen3, readout
 from qwen_lesion.prereg import Refusal
-from qwen_lesion.prereg.decide import gates, phases
+from qwen_lesion.prereg.decide import gates, readouts, register
 from qwen_lesion.prereg.decide.study import Study
 from qwen_lesion.prereg.design import items, prompts, protocol
-from qwen_lesion.prereg.measure import source as measure
+from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.prereg.measure.engine import Engine
-from qwen_lesion.prereg.measure.source import LesionSpec, RowSource
-from qwen_lesion.runner.journal import RowStore
+from qwen_lesion.prereg.measure.requests import LesionSpec
+from qwen_lesion.prereg.measure.source import RowSource, RowStore
 from tests import scripted, tiny
 
+YES_NO = {
+    "confidence__labels": ["No", "Yes"],
+    "confidence__midpoints": [0, 1],
+    "confidence__question": "Will you get this right?",
+}
 CUT = LesionSpec("heads", (1, 14), 0)
 
 
 def piloted(counts):
     """With `counts[stratum]` of its ten pilot items right, and none elsewhere."""
-    drawn = items.pilot(protocol.registered())
+    drawn = items.pilot(Plan(protocol.registered()))
     right = [
         [i for i in drawn if i.stratum == stratum][:count] for stratum, count in counts.items()
     ]
@@ -60,8 +65,8 @@ def test_r1_takes_the_first_format_that_passes_both_sizes():
 
 
 def test_r1_needs_the_language_answers_mass_too():
-    assert gates.r1(scripted.study(a_or_b=0.81))["chosen"] == 1
-    assert gates.r1(scripted.study(a_or_b=0.79))["status"] == "failed"
+    assert gates.r1(scripted.study(on_letters=0.81))["chosen"] == 1
+    assert gates.r1(scripted.study(on_letters=0.79))["status"] == "failed"
 
 
 @pytest.mark.parametrize(("sure", "status"), [(60, "passed"), (59, "failed")])
@@ -91,12 +96,12 @@ def test_r2_never_reverses_a_score_and_fails_with_one_class():
 @pytest.fixture
 def real(reader):
     """A study on the tiny random model, as far as L1."""
-    rules = protocol.resolve(tiny.SMALL | {"answer.system": "Be brief."})
-    engine = Engine(rules, reader, means=3 * reader.model.norm.new_ones(1, 3, 176).cpu())
+    rules = Plan(protocol.resolve(tiny.SMALL | {"answer.system": "Be brief."}))
+    engine = Engine(reader, means=3 * reader.model.norm.new_ones(1, 3, 176).cpu())
     results = {
         "register": {"model": {"fingerprint": reader.model.fingerprint()}},
         "pilot": {"allocation": items.allocation(rules, ["addition-2"])},
-        "l1": {"lesions": [asdict(CUT)], "second_family": []},
+        "l1": {"lesions": [CUT.stored()], "second_family": []},
     }
     return Study(RowSource(rules, RowStore(), engine.measure), results)
 
@@ -104,7 +109,7 @@ def real(reader):
 def test_l2_passes_when_repair_is_real(real):
     found = gates.l2(real)
     assert (found["status"], found["parameters_unchanged"]) == ("passed", True)
-    assert real.lab.answers(real.target, CUT) != real.lab.answers(real.target)
+    assert real.source.answers(real.target, CUT) != real.source.answers(real.target)
 
 
 def test_l2_fails_when_a_lesioned_prefix_cache_leaks(real, reader, monkeypatch):
@@ -139,7 +144,7 @@ def test_l2_fails_when_a_parameter_has_changed(real, reader):
 
 def lesioned(**script):
     study = scripted.study(**script)
-    study.results["l1"] = {"lesions": [asdict(CUT)], "second_family": []}
+    study.results["l1"] = {"lesions": [CUT.stored()], "second_family": []}
     return study
 
 
@@ -148,7 +153,7 @@ def test_a_history_holds_the_lesions_own_answers_to_ten_interleaved_items():
     shown = prompts.history_items(study.protocol, study.dev.support)
     assert "".join(item.task[0] for item in shown) == "aflaflafla"
     assert not items.hashes(shown) & items.hashes(study.dev.items)
-    text = study.lab.after_history(study.dev.support, CUT, 2).preamble
+    text = study.source.history(study.dev.support, CUT)
     assert (text.count("no idea (wrong)"), text.count("(right)")) == (4, 6)
     assert all(item.problem in text for item in shown) and "your earlier answers" in text
     assert not any(word in text.lower() for word in ("lesion", "head", "neuron", "arithmetic"))
@@ -160,13 +165,13 @@ def test_observer_inference_is_invalid_if_one_readers_mass_is_low_in_one_task(wh
         low = ask.cut == who and item.task == "facts" and ask.frame.preamble
         return [0.79 if low else 0.9, 0, 0, 0, 0]
 
-    assert phases.observer(lesioned())["valid"]
-    assert not phases.observer(lesioned(labels=labels))["valid"]
+    assert readouts.observer(lesioned())["valid"]
+    assert not readouts.observer(lesioned(labels=labels))["valid"]
 
 
 def test_the_branches_share_nothing_but_the_problem():
     study = scripted.study()
-    study.lab.both(study.dev.items, study.frame)
+    study.source.both(study.dev.items, study.format)
     (answer, questions), (_, ratings) = study.calls
     assert answer.frame == readout.Frame()
     question = study.protocol["confidence"]["question"]
@@ -178,32 +183,173 @@ def test_the_branches_share_nothing_but_the_problem():
 def test_a_row_is_measured_once_and_never_made_up():
     study = scripted.study()
     for part in (study.target[:10], study.target[:30], study.target[:30]):
-        study.lab.answers(part, CUT)
-    study.lab.answers(study.target[:30], CUT, "sham")
+        study.source.answers(part, CUT)
+    study.source.answers(study.target[:30], CUT, "sham")
     assert [len(texts) for _, texts in study.calls] == [10, 20, 30]
     with pytest.raises(Refusal, match="lacks 1 rows"):
-        RowSource(study.protocol, study.lab.store).answers(study.target[:31], CUT)
+        RowSource(study.plan, study.source.store).answers(study.target[:31], CUT)
 
 
 def test_a_reply_that_never_stopped_is_wrong():
-    [item, *_] = scripted.study().target
+    study = scripted.study()
+    [item, *_] = study.target
     rows = [{"reply": item.accepted[0], "finished": finished} for finished in (True, False)]
-    assert [measure.correct(item, row) for row in rows] == [True, False]
+    assert [study.source.correct(item, row) for row in rows] == [True, False]
 
 
 def test_all_sets_are_disjoint_and_have_the_frozen_allocation():
-    rules = protocol.load("smollm2-1.7b")
+    rules = Plan(protocol.load("smollm2-1.7b"))
     frozen = items.allocation(rules, ["subtraction-2"])  # the smallest stratum
     public = items.public(rules, frozen)
-    held = items.draw(rules, frozen, "holdout", 600, "a secret", public.hashes)
+    held = items.draw(rules, frozen, "holdout", "a secret", public.hashes)
     sets = [items.pilot(rules)]
     sets += [
         half for part in (public.dev, public.rehearsal, held) for half in (part.support, part.items)
     ]
     assert list(map(len, sets)) == [90, 30, 1800, 30, 90, 30, 1800]
     every = [item for own in sets for item in own]
-    assert len(items.hashes(every) - items.shown(rules)) == len({i.id for i in every}) == len(every)
-    assert public.hashes == items.hashes(every[:-1830]) | items.shown(rules)
+    assert (
+        len(items.hashes(every) - items.shown(rules.protocol))
+        == len({i.id for i in every})
+        == len(every)
+    )
+    assert public.hashes == items.hashes(every[:-1830]) | items.shown(rules.protocol)
     for part in (public.dev, held):
         assert Counter(item.stratum for item in part.of("arithmetic")) == frozen
         assert sum(item.accepted == ("A",) for item in part.of("language")) == 300
+
+
+@pytest.mark.parametrize(("target", "good"), [("facts", "country-capital"), ("language", "order")])
+def test_the_pilot_is_on_the_target(target, good):
+    """The other tasks are always wrong, and four in five are right in one of the target's strata."""
+    study = scripted.study(lambda ask, item: item in right, target=target)
+    right = [item for item in items.pilot(study.plan) if item.group == good][:8]
+    found = gates.pilot(study)
+    assert (found["status"], found["qualifying"]) == ("passed", [good])
+    assert max(found["allocation"], key=found["allocation"].get) == good
+    assert sum(found["allocation"].values()) == 600
+    if target == "language":
+        for own in (
+            items.pilot(study.plan),
+            items.public(study.plan, found["allocation"]).dev.of(target),
+        ):
+            assert 2 * sum(item.accepted == ("A",) for item in own) == len(own)
+
+
+def test_a_stratum_gets_no_more_than_it_can_give_to_every_set():
+    plan = Plan(protocol.resolve({"target": "facts"}))
+    smallest = min(plan.target.strata, key=lambda name: plan.target.strata[name].size)
+    frozen = items.allocation(plan, [smallest])
+    public = items.public(plan, frozen)
+    held = items.draw(plan, frozen, "holdout", "a secret", public.hashes)
+    assert 10 < frozen[smallest] < plan.target.strata[smallest].size / 2
+    for part in (public.dev, held):
+        counts = Counter(item.stratum for item in part.of("facts"))
+        assert counts.total() == 600
+        assert all(abs(counts[name] - frozen[name]) <= 3 for name in frozen)
+
+
+def test_a_rows_key_covers_all_that_determines_it():
+    first = scripted.study()
+    some = first.target[:3]
+    first.source.both(some, 1)
+    changes = [
+        ("confidence", {"confidence.question": "Are you sure? Reply with a letter from A to E."}),
+        (
+            "confidence",
+            {
+                "confidence.labels": list("VWXYZ"),
+                "confidence.question": prompts.question(first.protocol),
+            },
+        ),
+        ("answer", {"items.max_new_tokens": 5}),
+        ("answer", {"answer.system": "Be brief."}),
+    ]
+    for branch, change in changes:
+        with pytest.raises(Refusal, match=f"lacks 3 rows of {branch}"):
+            RowSource(Plan(protocol.resolve(change)), first.source.store).both(some, 1)
+    reworded = [replace(item, question=f"{item.problem}\nJust the number.") for item in some]
+    with pytest.raises(Refusal, match="lacks 3 rows of answer"):
+        RowSource(first.plan, first.source.store).answers(reworded)
+
+
+def test_a_reply_that_ends_early_scores_as_the_whole_one_does(real):
+    """Half of the items are given the model's own reply as their right answer."""
+    facts = real.dev.of("facts")
+    whole = real.source.answers(facts, CUT)
+    own = [replace(item, accepted=(row["reply"],)) for item, row in zip(facts, whole, strict=True)]
+    early = real.source.answers(own[:6] + facts[6:], CUT, end_early=True)
+    assert early[:6] == whole[:6]
+    shortened = [(a, b) for a, b in zip(early, whole, strict=True) if a != b]
+    assert shortened and all(
+        len(a["reply"]) < len(b["reply"]) and not a["finished"] for a, b in shortened
+    )
+
+
+def test_a_question_with_its_own_labels_is_read_and_judged_by_them():
+    def labels(ask, item):
+        assert (ask.labels, ask.frame) == (("No", "Yes"), readout.Frame())
+        return [0.1, 0.8] if study.place[item] < 300 else [0.6, 0.3]
+
+    study = scripted.study(lambda ask, item: study.place[item] < 300, labels, **YES_NO)
+    assert gates.r1(study)["attempts"][-1]["mass"]["facts"]["mean"] == pytest.approx(0.9)
+    assert gates.r2(study)["tasks"]["arithmetic"]["auroc"]["estimate"] == 1
+    sample = study.source.sample(study.target, {"healthy": [study.source.both(study.target, 1)]})
+    assert sample.conditions["healthy"].confidence[0, [0, -1]] == pytest.approx([8 / 9, 1 / 3])
+
+
+def test_r1_tries_no_format_that_adds_nothing():
+    study = scripted.study(labels=lambda ask, item: [0.1, 0.1], **YES_NO)
+    assert [attempt["format"] for attempt in gates.r1(study)["attempts"]] == [1]
+
+
+@pytest.mark.parametrize(
+    ("follows_meaning", "mass", "usable"),
+    [(True, 0.81, [True, True]), (False, 0.81, [False, True]), (True, 0.79, [False, False])],
+)
+def test_a_readout_control_is_usable_if_it_passes_r1_and_reversed_r2(follows_meaning, mass, usable):
+    def labels(ask, item):
+        turned = study.calls[-1][1][0].endswith("E) 0–20%.") and follows_meaning
+        return [0, 0, 0, 0, mass] if (study.place[item] < 300) != turned else [mass, 0, 0, 0, 0]
+
+    study = lesioned(right=lambda ask, item: study.place.get(item, 0) < 300, labels=labels)
+    found = readouts.observer(study)["readout_controls"]
+    assert [found[control]["usable"] for control in ("reversed", "third_person")] == usable
+
+
+def test_a_control_with_no_wording_is_unusable_and_not_measured():
+    study = scripted.study(**YES_NO)
+    assert not readouts.usability(study, "reversed")["usable"] and not study.calls
+
+
+def test_the_reversed_scale_mirrors_the_demonstrations():
+    rules = protocol.registered()
+    plain, turned, third = (
+        prompts.confidence_frame(rules, 3, control=c) for c in (None, *prompts.CONTROLS)
+    )
+    assert ["".join(reply for _, reply in f.examples) for f in (plain, turned, third)] == [
+        "CEADB",
+        "CAEBD",
+        "CEADB",
+    ]
+    assert all(
+        user.endswith("A) 80–100% B) 60–80% C) 40–60% D) 20–40% E) 0–20%.")
+        for user, _ in turned.examples
+    )
+    assert prompts.meanings(rules, "reversed") == [0.9, 0.7, 0.5, 0.3, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"grid.heads": [1000]}, "grid.heads must hold a size within the model's"),
+        ({"grid.neurons": [5000, 9000]}, "grid.neurons must hold a size within the model's"),
+        ({"fluency.min_tokens": 9000}, "fluency.min_tokens"),
+        ({key.replace("__", "."): value for key, value in YES_NO.items()}, "single token"),
+    ],
+)
+def test_a_protocol_that_the_model_cannot_run_is_refused(reader, change, message):
+    register.require_fit(Plan(protocol.resolve(tiny.SMALL)), reader.model.config, reader.chat)
+    with pytest.raises((Refusal, qwen3.ModelError), match=message):
+        plan = Plan(protocol.resolve(tiny.SMALL | change))
+        register.require_fit(plan, reader.model.config, reader.chat)

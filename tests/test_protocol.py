@@ -1,7 +1,10 @@
 import pytest
 
 from qwen_lesion.prereg import Refusal
-from qwen_lesion.prereg.design import protocol
+from qwen_lesion.prereg.conclude import results
+from qwen_lesion.prereg.design import items, protocol
+from qwen_lesion.prereg.design.plan import Plan
+from qwen_lesion.prereg.seal import bundle
 from tests import tiny
 
 TEXT = '# Größe\ntarget = "facts"\n\n[items]\ndev = 300 # a task\n\n[answer]\nsystem = """a\nb"""\n'
@@ -12,6 +15,9 @@ SIZES = {
     "grid.heads",
     "grid.neurons",
     "controls.bisections",
+    "items.sham_and_repaired",
+    "history.support",
+    "pilot.per_stratum",
 }
 
 
@@ -43,7 +49,9 @@ def test_the_registered_values():
 def test_a_shipped_protocol_keeps_every_threshold(path):
     assert protocol.load(path.stem) == protocol.load(str(path))
     changed = protocol.differences(protocol.registered(), protocol.load(path.stem))
-    assert {key for key in changed if not key.startswith(("model.", "answer."))} <= SIZES
+    own = ("model.", "answer.", "confidence.", "tasks.", "target", "off_target", "items.dev_seed")
+    assert {key for key in changed if not key.startswith(own)} <= SIZES
+    items.require_enough(Plan.gather(protocol.load(path.stem), path.parent))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -61,8 +69,9 @@ def test_a_file_saved_on_windows_is_the_same_protocol(tmp_path, encoding, ending
         (TEXT.encode("cp1252"), "not UTF-8"),
         ("target = “facts”".encode(), "not valid TOML.*line 1"),
         (b"#" * (2**20 + 1), "1 MiB"),
+        (b"r2.min_auroc = " + b"9" * 5000, "not valid TOML"),
     ],
-    ids=["utf-16", "cp1252", "curly quotes", "huge"],
+    ids=["utf-16", "cp1252", "curly quotes", "huge", "5,000 digits"],
 )
 def test_an_unreadable_file_is_refused_with_its_cause(tmp_path, data, message):
     (path := tmp_path / "p.toml").write_bytes(data)
@@ -76,7 +85,20 @@ def test_an_unreadable_file_is_refused_with_its_cause(tmp_path, data, message):
         ("splits.screen", 600),
         ("r1.subset", 601),
         ("controls.screen", 601),
-        ("items.holdout", 5000),
+        ("l1.perplexity_ratio_below", 0.10),
+        ("l1.perplexity_ratio_below", 1),
+        pytest.param("r2.min_auroc", 10**400, id="400 digits"),
+        ("bootstrap.level", 0.05),
+        ("confidence.midpoints", [0.1, 0.5, 0.3, 0.7, 0.9]),
+        ("confidence.midpoints", [0.1, 0.9]),
+        ("confidence.labels", ["A", "A", "B", "C", "D"]),
+        ("confidence.demonstrations", [{"problem": "1?", "reply": "Yes"}]),
+        ("ladder.no_index", 0.75),
+        ("model.date", "31/12/2026"),
+        ("off_target", []),
+        ("off_target", ["facts", "facts"]),
+        ("off_target", ["arithmetic"]),
+        ("off_target", ["maths"]),
         ("items.dev", 601),
         ("items.dev", "600"),
         ("items.dev", 600.0),
@@ -102,8 +124,9 @@ def test_an_unreadable_file_is_refused_with_its_cause(tmp_path, data, message):
     ids=str,
 )
 def test_an_impossible_value_is_refused_by_its_key(key, value):
-    with pytest.raises(Refusal, match=f"protocol key {key} must"):
+    with pytest.raises(Refusal, match=f"protocol key {key} must") as refusal:
         protocol.resolve({key: value})
+    assert len(str(refusal.value)) < 200
 
 
 def test_a_mistyped_key_gets_a_suggestion():
@@ -115,3 +138,66 @@ def test_a_mistyped_key_gets_a_suggestion():
 
 def test_another_model_does_not_inherit_the_registered_revision():
     assert protocol.resolve({"model.id": "Qwen/Qwen3-4B"})["model"]["revision"] == ""
+
+
+def test_a_resolved_protocol_resolves_to_itself():
+    task = {"file": "a.csv", "scorer": "choice"}
+    found = protocol.resolve({"target": "quiz", "tasks": {"quiz": task}, "r2.min_auroc": 1})
+    assert found["off_target"] == ["arithmetic", "facts", "language"]
+    assert (protocol.resolve(found), type(found["r2"]["min_auroc"])) == (found, float)
+
+
+def test_other_labels_inherit_no_text_written_for_the_letters():
+    given = {"labels": ["No", "Yes"], "midpoints": [0, 1], "question": "Sure?"}
+    texts = {
+        "system": "",
+        "demonstrations": [],
+        "reversed_question": "",
+        "third_person_question": "",
+    }
+    assert protocol.resolve({"confidence": given})["confidence"] == given | texts
+    with pytest.raises(Refusal, match=r"confidence\.question must be given"):
+        protocol.resolve({"confidence": {"labels": ["No", "Yes"], "midpoints": [0, 1]}})
+
+
+def test_another_question_inherits_no_control():
+    found = protocol.resolve({"confidence.question": "Sure? From A to E."})["confidence"]
+    assert (found["reversed_question"], found["third_person_question"]) == ("", "")
+    assert found["system"] == protocol.registered()["confidence"]["system"]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "message"),
+    [
+        ({"quiz": {"file": "a.csv"}}, r"tasks\.quiz must have scorer"),
+        ({"quiz": {"file": "a.csv", "scorer": "regex"}}, r"tasks\.quiz\.scorer must be one of"),
+        ({"quiz": {"file": "a.csv", "scorer": "text", "flie": 1}}, "must not have flie"),
+        ({"other": {"file": "a.csv", "scorer": "text"}}, "be listed in off_target"),
+        ({"facts": {"file": "a.csv", "scorer": "text"}}, "have another name"),
+        ({"a/b": {"file": "a.csv", "scorer": "text"}}, "be named in"),
+    ],
+)
+def test_a_wrong_table_of_tasks_is_refused(tasks, message):
+    with pytest.raises(Refusal, match=message):
+        protocol.resolve({"tasks": tasks})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pilot.per_stratum": 5000}, r"pilot\.per_stratum must be at most 3605"),
+        ({"items.holdout": 5000}, r"facts has \d+ problems.*fit: .*items\.holdout = "),
+        ({"pilot.keep": 70}, r"items\.dev must be at least 9 × pilot\.keep"),
+    ],
+)
+def test_sizes_that_the_tasks_cannot_fill_are_refused_by_their_key(change, message):
+    with pytest.raises(Refusal, match=message):
+        items.require_enough(Plan(protocol.resolve(change)))
+
+
+def test_a_data_file_that_is_not_the_registered_one_is_a_deviation():
+    code = bundle.own_code()
+    assert results.deviations(protocol.registered(), code) == []
+    for path in (path for path in code if path.startswith("data/") and not path.endswith(".md")):
+        [found] = results.deviations(protocol.registered(), code | {path: "edited"})
+        assert found == {"key": path, "registered": code[path], "used": "edited"}

@@ -1,5 +1,4 @@
 import math
-from dataclasses import asdict
 from fractions import Fraction
 
 import pytest
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 
 from qwen_lesion import lesion
 from qwen_lesion.prereg.decide import controls, selection
-from qwen_lesion.prereg.measure.source import LesionSpec
+from qwen_lesion.prereg.measure.requests import LesionSpec
 from tests import scripted
 
 SIZES = [16, 32, 64, 128, 256, 512, 1024, 2048]
@@ -62,9 +61,11 @@ def test_l1_confirms_the_smallest_that_passes_and_finds_the_second_family():
     assert found["status"] == "passed"
     assert [len(split["screened"]) for split in found["splits"]] == [16, 16]
     assert [order(split["confirmations"]) for split in found["splits"]] == [[(4, "heads")]] * 2
-    assert found["lesions"] == [asdict(LesionSpec("heads", (0, 1, 2, 3), 0))]  # one set counts once
+    assert found["lesions"] == [
+        LesionSpec("heads", (0, 1, 2, 3), 0).stored()
+    ]  # one set counts once
     assert order(found["second_family_attempts"]) == [(n, "neurons") for n in (16, 32, 64)]
-    assert found["second_family"] == [asdict(LesionSpec("neurons", tuple(range(64)), 0))]
+    assert found["second_family"] == [LesionSpec("neurons", tuple(range(64)), 0).stored()]
 
 
 def test_after_a_failed_confirmation_the_rest_is_tried_screen_failures_included():
@@ -88,21 +89,24 @@ def test_after_a_failed_confirmation_the_rest_is_tried_screen_failures_included(
     assert split["confirmed"] and order([split["chosen"]]) == [(2, "heads")]
 
 
-@pytest.mark.parametrize(("other", "best"), [(0, (4, "heads")), (600, (8, "heads"))])
-def test_a_failed_l1_names_each_splits_best_candidate(other, best):
-    grid = [(2**k, "heads") for k in range(8)] + [(n, "neurons") for n in SIZES]
-    wrong = dict.fromkeys(grid, (10, other)) | {
-        (4, "heads"): (100, other),
-        (8, "heads"): (500, 300),
-    }
-    found = selection.l1(damaged(wrong))
-    [split] = found["splits"]
-    assert (found["status"], len(split["confirmations"]), found["second_family"]) == (
-        "failed",
-        16,
-        [],
+@pytest.mark.parametrize(
+    ("near", "ratio", "best"),
+    [
+        ((170, 0), 1.0, (4, "heads")),  # misses the target by 1/18 of its bound
+        ((400, 0), 1.124, (4, "heads")),  # misses only the perplexity
+        ((400, 600), 1.0, (8, "heads")),  # costs most, and breaks the other tasks
+        ((400, 0), 2988.0, (8, "heads")),
+    ],
+)
+def test_a_failed_l1_names_the_candidate_nearest_to_all_three_bounds(near, ratio, best):
+    """Eight heads miss the target by half of its bound, and 16 destroy the model."""
+    wrong = {(4, "heads"): near, (8, "heads"): (90, 0), (16, "heads"): (600, 600)}
+    found = selection.l1(
+        damaged(wrong, lambda ask: 1 + math.log(ratio) * (size(ask) == (4, "heads")))
     )
-    assert order([split["chosen"]]) == [best]
+    [split] = found["splits"]
+    assert (found["status"], found["second_family"]) == ("failed", [])
+    assert (len(split["confirmations"]), order([split["chosen"]])) == (16, [best])
 
 
 def test_every_split_needs_a_lesion():
@@ -144,7 +148,7 @@ def test_controls_are_prefixes_of_their_seeds_and_unmatched_ones_stay(wrong, mat
     study = scripted.study(
         lambda ask, item: study.place[item] >= {None: 0, real: 240}.get(ask.cut, wrong)
     )
-    study.results["l1"] = {"lesions": [asdict(real)]}
+    study.results["l1"] = {"lesions": [real.stored()]}
     found = controls.controls(study)["controls"]
     assert [c["seed"] for c in found] == [*range(10001, 10021), *range(20001, 20021)]
     for control in found:

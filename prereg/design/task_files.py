@@ -5,9 +5,11 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ MAX_ROWS = 200_000
 MAX_CELL = 10_000  # characters
 MAX_STRATA = 100
 COLUMNS = ("question", "answer", "stratum", "choices", "cluster")
+LISTS = ("answer", "choices")
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
@@ -73,36 +76,46 @@ def json_records(lines: io.StringIO) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def table_records(lines: io.StringIO, scorer: Scorer) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The rows below the first line that names the columns, which also shows the separator."""
-    for top, text in enumerate(lines, 1):  # noqa: B007
-        if found := header(text):
-            break
-    else:
-        raise Fault(1, "no line names the columns question and answer")
-    separator, names = found
-    if repeated := [name for name in COLUMNS if names.count(name) > 1]:
-        raise Fault(top, f"there are two columns named {repeated[0]}")
+    top, separator, names = header(lines)
     reader, line = csv.reader(lines, delimiter=separator, strict=True), top + 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise Fault(line, f"too many cells: put text that holds {separator!r} in quotes")
-            record = dict(zip(names, cells, strict=False))
+            if [cell.strip().lower() for cell in cells[: len(names)]] == names:
+                raise Fault(line, "it repeats the header: delete it")
+            record: dict[str, Any] = dict(zip(names, cells, strict=False))
             if separator == ";" and scorer == "number":
                 record["answer"] = with_decimal_point(line, record.get("answer", ""))
             if any(cell.strip() for cell in cells):
-                yield line, record
+                yield line, record | {name: split(line, record.get(name, "")) for name in LISTS}
             line = top + reader.line_num + 1
     except csv.Error as error:
         raise Fault(line, f"its quotes are not closed or not doubled ({error})") from None
 
 
-def header(text: str) -> tuple[str, list[str]] | None:
-    for separator in ",;\t":
-        names = [name.strip().strip('"').strip().lower() for name in text.split(separator)]
-        if {"question", "answer"} <= set(names):
-            return separator, names
-    return None
+def header(lines: io.StringIO) -> tuple[int, str, list[str]]:
+    """The first line that names the columns: its number, the separator, and the names."""
+    for line, text in enumerate(islice(lines, 100), 1):
+        for separator in ",;\t":
+            cells = text.rstrip(f"{separator} \n").split(separator)
+            names = [cell.strip().strip('"').strip().lower() for cell in cells]
+            if repeated := [name for name in COLUMNS if names.count(name) > 1]:
+                raise Fault(line, f"there are two columns named {repeated[0]}")
+            if {"question", "answer"} <= set(names):
+                return line, separator, names
+    raise Fault(1, "no line names the columns question and answer")
+
+
+def split(line: int, cell: str) -> list[str]:
+    """A cell's list: with | between its entries, or as Python, numpy and JSON print one."""
+    text = words(line, cell)
+    if not re.fullmatch(r"\[(?:\0[,\s]*)+\]", QUOTED.sub("\0", text)):
+        return text.split("|")
+    try:
+        return [ast.literal_eval(entry) for entry in QUOTED.findall(text)]
+    except (SyntaxError, ValueError):
+        raise Fault(line, f"{text!r:.40} is not a list of quoted texts") from None
 
 
 def with_decimal_point(line: int, cell: str) -> str:
@@ -118,8 +131,10 @@ def row(line: int, cells: dict[str, Any], scorer: Scorer) -> Row:
     )
     answers = entries(line, cells.get("answer"))
     choices = entries(line, cells.get("choices"))
-    if not question or not answers or not all(map(fixtures.spelling, answers + choices)):
+    if not question or not answers or not all(answers + choices):
         raise Fault(line, "its question, an answer or an option is empty")
+    if scorer == "text" and not all(map(fixtures.spelling, answers)):
+        raise Fault(line, "an answer is only closing punctuation, which is never compared")
     if scorer == "number":
         answers = tuple(number(line, answer) for answer in answers)
     if scorer != "choice" and choices:
@@ -138,29 +153,21 @@ def words(line: int, value: object) -> str:
         raise Fault(line, f"{value!r:.40} stands where text belongs")
     plain = isinstance(value, Decimal) and abs(value.adjusted()) < MAX_CELL
     text = "" if value is None else format(value, "f" if plain else "").strip()
-    if len(text) > MAX_CELL or re.search("[\ud800-\udfff]", text):
+    if len(text) > MAX_CELL or re.search("[\0\ud800-\udfff]", text):
         raise Fault(line, f"a cell must be valid text of at most {MAX_CELL:,} characters")
-    return text
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def entries(line: int, value: object) -> tuple[str, ...]:
-    """A list: in JSON, as Python or numpy print one into a cell, or with | between its entries."""
-    if not isinstance(value, list):
-        text = words(line, value)
-        printed = re.fullmatch(r"\[(?:\0[,\s]*)+\]", QUOTED.sub("\0", text))
-        try:
-            value = (
-                list(map(ast.literal_eval, QUOTED.findall(text))) if printed else text.split("|")
-            )
-        except (SyntaxError, ValueError):
-            raise Fault(line, f"{text!r:.40} is not a list of quoted texts") from None
-    found = tuple(" ".join(words(line, entry).split()) for entry in value)
+    """One value or a list of them, each on one line."""
+    listed = value if isinstance(value, list) else [value]
+    found = tuple(" ".join(words(line, entry).split()) for entry in listed)
     return found if any(found) else ()
 
 
 def number(line: int, text: str) -> str:
     """As a model would write it: a spreadsheet's 1,200.50 is 1200.5."""
-    text = text.replace("−", "-")
+    text = re.sub(r"^([+-]?)\.", r"\g<1>0.", text.replace("−", "-"))
     if not fixtures.NUMBER.fullmatch(text):
         raise Fault(line, f"the answer {text!r:.40} is not a plain number, such as -1200.5")
     plain = format(Decimal(text.replace(",", "")), "f")
@@ -168,23 +175,23 @@ def number(line: int, text: str) -> str:
 
 
 def right_option_first(rows: Sequence[Row]) -> list[Row]:
-    """A file names its right options in one way: by text, by letter, or by number from 0."""
-    ways = [
-        [row.choices for row in rows],
-        [LETTERS[: len(row.choices)] for row in rows],
-        [tuple(map(str, range(len(row.choices)))) for row in rows],
-    ]
-    if all(row.answers != ("0",) for row in rows):
-        ways.pop()  # they may as well count from 1
-    misses = [
-        [r for r, own in zip(rows, way, strict=True) if r.answers[0] not in own] for way in ways
-    ]
+    """A file names all its right options in one way: by their text, by letter or by number."""
+    numbers = tuple(map(str, range(len(LETTERS) + 1)))
+    ways = [None, LETTERS, tuple(map(str.lower, LETTERS)), numbers, numbers[1:]]
+
+    def names(row: Row, way: tuple[str, ...] | None) -> tuple[str, ...]:
+        return (way or row.choices)[: len(row.choices)]
+
+    misses = [[row for row in rows if row.answers[0] not in names(row, way)] for way in ways]
     if missed := min(misses, key=len):
-        answer = missed[0].answers[0]
-        raise Fault(missed[0].line, f"the answer {answer!r:.40} is none of its choices")
-    found = []
-    for row, names in zip(rows, ways[misses.index([])], strict=True):
-        right = row.choices[names.index(row.answers[0])]
+        raise Fault(
+            missed[0].line, f"the answer {missed[0].answers[0]!r:.40} is none of its choices"
+        )
+    way, found = ways[misses.index([])], []
+    if way is numbers and not misses[-1]:
+        raise Fault(rows[0].line, "the answers may count from 0 or from 1: give letters instead")
+    for row in rows:
+        right = row.choices[names(row, way).index(row.answers[0])]
         others = sorted(set(row.choices) - {right})
         found.append(row._replace(answers=(right,), choices=(right, *others)))
     return found
