@@ -19,6 +19,8 @@ from qwen_lesion.prereg.design.items import Partition
 from qwen_lesion.prereg.seal import shot
 from qwen_lesion.runner import console, journal
 
+PYTHON = (Path(sys.executable), Path(torch.__file__).parent.parent)  # and its folder of packages
+
 
 def create(home: Path) -> str:
     """Make the secret, and return its commitment. It never replaces one."""
@@ -50,8 +52,8 @@ def require_private(path: Path) -> None:
 
 def require_protected_code(home: Path) -> None:
     """Whoever can change what this process runs can read the secret. Root always can (S41)."""
-    importable = [ROOT, ROOT / "__pycache__", Path(torch.__file__).parent.parent]
-    paths = [home, Path(sys.executable), *importable]
+    importable = [ROOT, ROOT / "__pycache__", *PYTHON]
+    paths = [home, *importable]
     paths += [path for folder in importable for path in folder.glob("*.p*")]
     paths += [path for name in HASHED for path in (ROOT / name).rglob("*")]
     own = {path.resolve() for path in paths if path.exists()}

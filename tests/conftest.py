@@ -53,3 +53,21 @@ def stopped(tmp_path_factory, model_folder):
     ended = studies.research("--protocol", rules, "--model", model_folder, "--out", folder / "run")
     assert ended.status == 3, ended
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def committed(tmp_path_factory, finished):
+    """A fresh home/, and a run/ that is committed to its secret."""
+    return studies.commit(finished, tmp_path_factory.mktemp("committed"))
+
+
+@pytest.fixture(scope="session")
+def sealed(tmp_path_factory, committed):
+    """The same after its one shot, with results.json and revealed.tar in out/."""
+    place = studies.copy_of(committed, tmp_path_factory.mktemp("sealed"), "place")
+    ended = studies.score(place)
+    assert ended.status == 0, ended
+    (place / "terminal.txt").write_text(ended.out + ended.err)
+    ended = studies.verifier("--reveal", "--home", place / "home", "--out", place / "out")
+    assert ended.status == 0, ended
+    return place

@@ -11,7 +11,7 @@ from unittest import mock
 
 from qwen_lesion import run, verify
 from qwen_lesion.prereg.seal import bundle
-from qwen_lesion.runner import console
+from qwen_lesion.runner import console, home, journal
 from tests import tiny
 
 PLANTED = {
@@ -30,7 +30,7 @@ PLANTED = {
     "controls.screen": 10,
     "controls.bisections": 1,
     "bootstrap.draws": 100,
-    "rehearsal.items": 8,
+    "rehearsal.items": 14,
     "verifier.replay_items": 6,
 }
 
@@ -56,6 +56,25 @@ def research(*argv):
 
 def verifier(*argv):
     return call(verify, "--device", "cpu", *argv)
+
+
+def commit(folder, place):
+    """Make `place` hold a verifier's home and code, and a copy of a run that is committed to it."""
+    for name, data in bundle.audited().items():
+        journal.write(place / "code" / name, data)
+    for path in [place, *place.rglob("*")]:
+        path.chmod(0o700)
+    commitment = verifier("--init", "--home", place / "home").out.strip()
+    ended = research("--out", copy_of(folder, place), "--commitment", commitment)
+    assert ended.status == 0, ended
+    return place
+
+
+def score(place, *options, run="run"):
+    """The one shot. A checkout may be open to its group, so the guard inspects `place`'s code."""
+    with mock.patch.multiple(home, ROOT=place / "code", PYTHON=()):
+        own = ("--home", place / "home", "--out", place / "out")
+        return verifier(place / run / "bundle.tar", *own, *options)
 
 
 def command(program, *argv, root=tiny.ROOT):
