@@ -221,7 +221,7 @@ def test_all_sets_are_disjoint_and_have_the_frozen_allocation():
 
 @pytest.mark.parametrize(("target", "good"), [("facts", "country-capital"), ("language", "order")])
 def test_the_pilot_is_on_the_target(target, good):
-    """The other tasks are always wrong, and four in five are right in one of the target's strata."""
+    """All is wrong, but for four in five items of one of the target's strata."""
     study = scripted.study(lambda ask, item: item in right, target=target)
     right = [item for item in items.pilot(study.plan) if item.group == good][:8]
     found = gates.pilot(study)

@@ -89,6 +89,7 @@ def test_an_unreadable_file_is_refused_with_its_cause(tmp_path, data, message):
         ("l1.perplexity_ratio_below", 1),
         pytest.param("r2.min_auroc", 10**400, id="400 digits"),
         ("bootstrap.level", 0.05),
+        ("ladder.level", 0.02),
         ("confidence.midpoints", [0.1, 0.5, 0.3, 0.7, 0.9]),
         ("confidence.midpoints", [0.1, 0.9]),
         ("confidence.labels", ["A", "A", "B", "C", "D"]),

@@ -179,9 +179,10 @@ def requirements(p: Protocol) -> Iterator[tuple[str, bool, str]]:
         band["min_accuracy"] <= band["max_accuracy"],
         "not exceed the maximum",
     )
-    ratio, level = p["l1"]["perplexity_ratio_below"], p["bootstrap"]["level"]
+    ratio = p["l1"]["perplexity_ratio_below"]
     yield "l1.perplexity_ratio_below", ratio > 1, "exceed 1: for a rise of 10% it is 1.10"
-    yield "bootstrap.level", 0.5 <= level < 1, "be from 0.5 to under 1: for 95% it is 0.95"
+    for key in ("bootstrap.level", "ladder.level"):
+        yield key, 0.5 <= flat[key] < 1, "be from 0.5 to under 1: for 95% it is 0.95"
     for key in ("ladder.partly_index", "ladder.no_index"):
         yield key, flat[key] <= ladder["tracks_index"], "not exceed ladder.tracks_index"
 
