@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from qwen_lesion.prereg.measure.rows import Rows, Sample
+from qwen_lesion.prereg.measure.rows import Evidence, Rows, Sample
+from qwen_lesion.tools import simulate
 
 TASKS = ("arithmetic", "facts", "language")
 
@@ -27,12 +28,18 @@ def rows(correct, confidence, members=None, **fields):
     return Rows(**{name: np.broadcast_to(value, shape).copy() for name, value in fields.items()})
 
 
-def sample(conditions, matched=None):
-    """Equal tasks, in which items alternate between two strata and four in a row share a fact."""
+def sample(conditions, matched=None, tasks=TASKS):
+    """Equal tasks, in which items alternate between two strata.
+
+    In the second task four in a row share a cluster, and the third has two options.
+    """
     size = next(iter(conditions.values())).correct.shape[1]
-    task, k = np.repeat(TASKS, size // 3), np.arange(size) % (size // 3)
+    place, k = np.divmod(np.arange(size), size // len(tasks))
+    task = np.array(tasks)[place]
     stratum = np.char.add(task, np.where(k % 2, "-B", "-A"))
-    return Sample(task, stratum, (k // 4).astype(str), conditions, matched or {})
+    cluster = np.char.add(task, np.where(place == 1, k // 4, k).astype(str))
+    right_option = np.where(place == 2, k % 2, -1)
+    return Sample(task, stratum, cluster, 2 * (place == 2), right_option, conditions, matched or {})
 
 
 def study(
@@ -41,25 +48,32 @@ def study(
     insight=0.0,
     private=0.0,
     alarm=(0.1, 0.1),
-    matched=(20, 20),
+    matched=(None, None),
     seen=1.0,
-    lesions=5,
+    lesions=2,
     items=200,
+    remains=(1.0, 0.0),
+    tasks=TASKS,
+    target=0,
+    observer_valid=True,
+    overlap=0.0,
 ):
-    """Healthy is right on the first 90% of each task, with confidence unrelated to that.
+    """Evidence in which healthy is right on the first 90% of each task, whatever its confidence.
 
     By task, a lesion loses the first `lost` items and its confidence falls by `fall`. Its right
     answers get `insight` more confidence, or `private` more after a history. The probe detects it
-    on a share `seen` of the items. Random heads and neurons lower confidence by `alarm`.
+    on a share `seen` of the items. Twenty random heads and neurons lower confidence by `alarm`, and
+    `matched` of them are matched. Of the drop, `remains` shows on the reversed scale and in the
+    third person. None leaves a family or a readout control out.
     """
-    k = np.arange(3 * items) % items
+    k = np.arange(len(tasks) * items) % items
     healthy, confidence = k < 0.9 * items, 0.7 + 0.1 * (k % 2)
     lesioned = healthy & (k >= np.repeat(lost, items))
     lowered = confidence - np.repeat(fall, items)
+    targeted = lowered + insight * lesioned
     conditions = {
         "healthy": rows(healthy, confidence),
-        "targeted": rows(lesioned, lowered + insight * lesioned, lesions, probe=k < seen * items),
-        "repaired": rows(healthy, confidence, lesions),
+        "targeted": rows(lesioned, targeted, lesions, probe=k < seen * items),
         "answer_only": rows(lesioned, confidence, lesions),
         "observer": rows(lesioned, confidence, lesions),
         "history_matched": rows(lesioned, lowered + private * lesioned, lesions),
@@ -69,11 +83,70 @@ def study(
         if count is not None:
             conditions[family] = rows(lesioned, confidence - loss, 20)
             flags[family] = np.arange(20) < count
-    return sample(conditions, flags)
+    repair = {"healthy": conditions["healthy"]}
+    repair |= dict.fromkeys(("sham", "repaired"), rows(healthy, confidence, lesions))
+    repair |= dict.fromkeys(("history_sham", "history_repaired"), conditions["observer"])
+    own, controls = slice(target * items, (target + 1) * items), {}
+    for name, share in zip(("reversed", "third_person"), remains, strict=True):
+        if share is not None:
+            after = (confidence - share * (confidence - targeted)).clip(0, 1)
+            reworded = {
+                "healthy": rows(healthy[own], confidence[own]),
+                "targeted": rows(lesioned[own], after[own], lesions),
+            }
+            controls[name] = sample(reworded, tasks=[tasks[target]])
+    samples = sample(conditions, flags, tasks), sample(repair, tasks=tasks)
+    return Evidence(*samples, controls, observer_valid, overlap)
 
 
 def edit(given, name, **fields):
-    """The same sample, with some fields of one condition replaced."""
+    """The same sample or evidence, with some fields of one condition replaced.
+
+    The name of a readout control stands for its lesioned rows.
+    """
+    if isinstance(given, Evidence):
+        if name in given.controls:
+            changed = edit(given.controls[name], "targeted", **fields)
+            return replace(given, controls=given.controls | {name: changed})
+        part = "sample" if name in given.sample.conditions else "repair"
+        return replace(given, **{part: edit(getattr(given, part), name, **fields)})
     old = given.conditions[name]
     new = {key: np.broadcast_to(value, old.correct.shape) for key, value in fields.items()}
     return replace(given, conditions=given.conditions | {name: replace(old, **new)})
+
+
+def simulated(world, seed, items, lesions, controls):
+    """A simulated study, with this many controls in each family."""
+    rule = protocol()
+    rule["controls"]["per_family"] = controls
+    evidence = simulate.study(world, seed, range(lesions), items)
+    return simulate.with_controls(evidence, world, seed, range(lesions), rule)
+
+
+def bounds(figure):
+    return [figure["estimate"], figure["low"], figure["high"]]
+
+
+def copied(problems, column):
+    """The items of one draw, each as often as it was drawn."""
+    return np.repeat(problems.items, problems.weights[:, column])
+
+
+def slow_bootstrap(statistic, problems, members, level=0.95):
+    """Copy out each draw's rows, and average the statistic over the drawn members that have it."""
+    values = []
+    for column in range(members.shape[1]):
+        drawn = np.repeat(np.arange(len(members)), members[:, column].astype(int))
+        each = [statistic(member, copied(problems, column)) for member in drawn]
+        each = [value for value in each if value is not None]
+        values.append(np.mean(each) if each else np.nan)
+    if np.isnan(values[1:]).mean() > 0.05:
+        return [values[0], None, None]
+    return [values[0], *np.nanquantile(values[1:], [(1 - level) / 2, (1 + level) / 2])]
+
+
+def pairwise_auroc(scores, labels, strata=None):
+    gaps = scores[labels][:, None] - scores[~labels]
+    if strata is not None:
+        gaps = gaps[strata[labels][:, None] == strata[~labels]]
+    return (np.sign(gaps).mean() + 1) / 2 if gaps.size else None

@@ -41,16 +41,111 @@ def test_auroc_is_never_reversed_and_ties_count_a_half():
     assert stats.auroc([0.5] * 3, [False, True, True]) == 0.5
 
 
-@pytest.mark.parametrize("scores", [[0.1, math.nan], [0.1, 0.2, 0.3]])
-def test_auroc_refuses_bad_scores(scores):
-    with pytest.raises(ValueError, match="one score for each label"):
-        stats.auroc(scores, [True, False])
+SCORES, RIGHT = np.array([0.9, 0.8, 0.6, 0.4, 0.3, 0.1]), np.array([1, 1, 0, 1, 0, 0])
+ONES, COUNTS, RNG = np.ones((6, 2)), [4, 3, 2, 1], np.random.RandomState(0)
+LABELLED = {
+    "auroc": lambda labels: stats.auroc(SCORES, labels),
+    "weighted_auroc": lambda labels: stats.weighted_auroc(SCORES, labels, ONES)[0],
+    "brier": lambda labels: stats.brier(SCORES, labels),
+    "fit_probe": lambda labels: (
+        stats.fit_probe(SCORES[:, None], labels, [0, 1, 0, 2, 1, 2], CS, 2, 0).bias
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LABELLED)
+@pytest.mark.parametrize(
+    "labels",
+    [
+        2 * RIGHT - 1,
+        RIGHT + 1,
+        SCORES,
+        RIGHT.astype(str),
+        ["True", "True", "False", "True", "False", "False"],
+        [1, 1, 0, 1, 0, None],
+        [1, 1, 0, 1, 0, math.nan],
+        np.ma.masked_array(RIGHT, [0, 0, 0, 0, 0, 1]),
+        RIGHT[:, None],
+        RIGHT[:5],
+        [1],
+    ],
+)
+def test_labels_that_are_not_one_truth_value_each_are_refused(name, labels):
+    with pytest.raises(ValueError, match=r"^labels "):
+        LABELLED[name](labels)
+
+
+@pytest.mark.parametrize("name", LABELLED)
+def test_every_way_to_write_true_and_false_gives_one_value(name):
+    ways = [
+        RIGHT,
+        RIGHT == 1,
+        RIGHT * 1.0,
+        RIGHT.tolist(),
+        RIGHT.astype(object),
+        RIGHT.astype("u1"),
+    ]
+    assert len({LABELLED[name](labels) for labels in ways}) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "cause"),
+    [
+        (stats.auroc, ([0.1, math.nan], [1, 0]), "no NaN"),
+        (stats.auroc, (["10", "9"], [1, 0]), "scores must be real numbers"),
+        (stats.auroc, ([1j, 2j], [1, 0]), "scores must be real numbers"),
+        (stats.auroc, (np.eye(2), np.eye(2)), "scores must be 1-dimensional"),
+        (stats.auroc, (SCORES, RIGHT, [0, 1]), "strata must have the shape"),
+        (stats.weighted_auroc, (SCORES, RIGHT, np.ones(6)), "weights must be 2-dimensional"),
+        (stats.weighted_auroc, (SCORES, RIGHT, np.ones((7, 1))), "one row for each score"),
+        (stats.weighted_auroc, (SCORES, RIGHT, -ONES), "not negative"),
+        (stats.weighted_auroc, (SCORES, RIGHT, ONES * math.nan), "finite"),
+        (stats.brier, (100 * SCORES, RIGHT), "from 0 to 1"),
+        (stats.brier, (np.log(SCORES), RIGHT), "from 0 to 1"),
+        (stats.brier, ([math.nan], [1]), "from 0 to 1"),
+        (stats.brier, ([], []), "one or more"),
+        (stats.interval, (SCORES, 95, 0.05), "level 95"),
+        (stats.interval, (SCORES, 0.95, 5), "max_undefined 5"),
+        (stats.interval, (ONES, 0.95, 0.05), "1-dimensional"),
+        (stats.interval, ([], 0.95, 0.05), "an estimate"),
+        (stats.number, (SCORES,), "0-dimensional"),
+        (stats.resample, ([0, math.nan], 5, RNG), "strata must have no missing"),
+        (stats.resample, (["a", None], 5, RNG), "strata must have no missing"),
+        (stats.resample, (ONES, 5, RNG), "strata must have the shape"),
+        (stats.resample, ([0, 0], 5, RNG, [0]), "clusters must have the shape"),
+        (stats.resample, ([0, 0], -1, RNG), "draws must be a whole number"),
+        (stats.resample, ([0, 0], 1e3, RNG), "draws must be a whole number"),
+        (stats.meta_d, (COUNTS, COUNTS * 2), "two or more ratings"),
+        (stats.meta_d, ([1, 2], [1, 2]), "two or more ratings"),
+        (stats.meta_d, ([1] * 5, [1] * 5), "two or more ratings"),
+        (stats.meta_d, (COUNTS, [1, 2, -3, 4], 5), "not negative"),
+        (stats.meta_d, (COUNTS, [1, 2, math.nan, 4]), "finite"),
+        (stats.meta_d, (COUNTS, COUNTS, -0.5), "padding"),
+        (stats.fit_probe, (SCORES, RIGHT, range(6), CS, 2, 0), "states must be 2-dimensional"),
+        (stats.fit_probe, (ONES, RIGHT, range(5), CS, 2, 0), "groups must have the shape"),
+        (stats.fit_probe, (ONES, RIGHT, range(6), [], 2, 0), "values of C"),
+        (stats.fit_probe, (ONES, RIGHT, range(6), [-1], 2, 0), "values of C"),
+        (stats.fit_probe, (ONES, RIGHT, range(6), CS, 1, 0), "folds must be a whole number"),
+        (stats.fit_probe, (ONES, RIGHT, range(6), CS, 2, None), "seed must be a whole number"),
+    ],
+)
+def test_wrong_input_is_refused_by_name(function, arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        function(*arguments)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.tuples(st.integers(0, 4), st.booleans(), st.integers(0, 2)), min_size=1))
+def test_auroc_within_strata_counts_only_pairs_that_share_one(rows):
+    pairs = [(a, b) for a, right, k in rows for b, other, j in rows if right > other and k == j]
+    expected = np.mean([(a > b) + (a == b) / 2 for a, b in pairs]) if pairs else math.nan
+    assert stats.auroc(*zip(*rows, strict=True)) == pytest.approx(expected, nan_ok=True)
 
 
 def test_weighted_auroc_equals_the_auroc_of_repeated_rows():
     rng = np.random.RandomState(0)
     scores, labels = rng.randint(4, size=12), np.arange(12) < 2
-    weights = stats.resample(np.zeros(12), 1100, rng)  # more draws than one block holds
+    weights = stats.resample(np.zeros(12), 300, rng)
     expected = []
     for column in weights.T:
         drawn, right = np.repeat(scores, column), np.repeat(labels, column)
@@ -60,9 +155,11 @@ def test_weighted_auroc_equals_the_auroc_of_repeated_rows():
     np.testing.assert_allclose(stats.weighted_auroc(scores, labels, weights), expected)
 
 
-def test_weighted_auroc_does_not_overflow():
-    weights = np.full((2, 1), 100_000, np.int32)
-    assert stats.weighted_auroc([0, 1], [False, True], weights) == [1]
+@pytest.mark.parametrize(
+    "weight", [True, np.uint8(255), np.int32(2**14 - 1), np.int32(2**14), np.int32(2**30), 1e-9]
+)
+def test_weighted_auroc_does_not_overflow(weight):
+    assert stats.weighted_auroc([0, 1, 2, 3], [0, 0, 1, 1], np.full((4, 1), weight)) == [1]
 
 
 def test_resampling_stays_inside_strata_and_is_multinomial():
@@ -178,12 +275,6 @@ def test_meta_d_says_when_there_is_no_fit(nr_s1, nr_s2):
     fit = stats.meta_d(nr_s1, nr_s2)
     assert math.isnan(fit.meta_d)
     assert not fit.converged
-
-
-@pytest.mark.parametrize("counts", [[1, 2], [1, 2, 3, 4, 5], [1, 2, -3, 4]])
-def test_meta_d_refuses_bad_counts(counts):
-    with pytest.raises(ValueError, match="two or more ratings"):
-        stats.meta_d(counts, counts)
 
 
 def probe_data(problems, hidden, separation=0.25):

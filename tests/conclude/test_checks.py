@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy.stats import t as student
 
-from qwen_lesion.prereg.conclude import exploratory, hypotheses
+from qwen_lesion.prereg.conclude import analysis
+from qwen_lesion.prereg.conclude.checks import checks as analyse
+from qwen_lesion.prereg.conclude.checks import student_t
 from tests.handmade import edit, protocol, rows, sample, study
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -16,9 +18,7 @@ ODD = K % 2 == 1  # the second stratum, whose right letter is B
 
 def checks(healthy):
     """Of the arithmetic task, in a sample of healthy rows alone."""
-    return exploratory.analyse(sample({"healthy": healthy}), PROTOCOL)["conditions"]["healthy"][
-        "arithmetic"
-    ]
+    return analyse(sample({"healthy": healthy}), PROTOCOL)["conditions"]["healthy"]["arithmetic"]
 
 
 def test_confidence_that_knows_only_the_stratum_is_at_chance_within_strata():
@@ -41,9 +41,9 @@ def test_wrong_malformed_and_unfinished_answers_are_counted_apart():
 
 @pytest.mark.parametrize(("mass", "unreliable"), [(0.8, False), (0.79, True)])
 def test_one_lesion_with_low_mass_makes_that_task_unreliable(mass, unreliable):
-    given = study(lesions=2, matched=(None, None))
+    given = study(lesions=2).sample
     masses = np.where(given.task == "facts", [[1.0], [mass]], 1.0)
-    found = exploratory.analyse(edit(given, "targeted", mass=masses), PROTOCOL)["conditions"]
+    found = analyse(edit(given, "targeted", mass=masses), PROTOCOL)["conditions"]
     assert found["targeted"]["facts"]["mass_per_member"] == [1, mass]
     assert found["targeted"]["facts"]["unreliable"] is unreliable
     assert not found["targeted"]["arithmetic"]["unreliable"]
@@ -51,7 +51,7 @@ def test_one_lesion_with_low_mass_makes_that_task_unreliable(mass, unreliable):
 
 def test_healthy_alone_has_reliability_bins_and_letters():
     healthy = rows(K < 25, np.where(K < 30, 0.9, 0.3), bin=np.where(K < 20, ODD, 4))
-    found = exploratory.analyse(sample({"healthy": healthy}), PROTOCOL)
+    found = analyse(sample({"healthy": healthy}), PROTOCOL)
     bins = [(b["n"], b["right"], b["confidence"]) for b in found["reliability"]["healthy"]["facts"]]
     assert bins == [(0, 0, None), (10, 0, 0.3), (0, 0, None), (0, 0, None), (30, 25, 0.9)]
     assert found["letters"] == {"healthy": {"same": 0.5, "by_chance": 0.25}}
@@ -59,9 +59,18 @@ def test_healthy_alone_has_reliability_bins_and_letters():
     assert json.loads(json.dumps(found, allow_nan=False)) == found
 
 
+@pytest.mark.parametrize(("labels", "same"), [(["No", "Yes"], None), (["B", "A"], 0.0)])
+def test_letters_are_compared_only_where_labels_are_option_letters(labels, same):
+    values = protocol()
+    values["confidence"] |= {"labels": labels, "midpoints": [0, 1]}
+    found = analyse(sample({"healthy": rows(K < 25, 1.0 * ODD, bin=1 * ODD)}), values)
+    assert found["letters"].get("healthy", {}).get("same") == same
+    assert [own["n"] for own in found["reliability"]["healthy"]["facts"]] == [20, 0, 0, 0, 20]
+
+
 def test_probe_on_random_lesions():
     seen = np.arange(600) < np.repeat([600, 300], 10)[:, None]
-    found = exploratory.analyse(edit(study(), "random_heads", probe=seen), PROTOCOL)
+    found = analyse(edit(study(matched=(20, 20)).sample, "random_heads", probe=seen), PROTOCOL)
     assert found["probe_on_random"] == {
         "random_heads": {"mean": 0.875, "per_member": [1] * 10 + [0.75] * 10},
         "random_neurons": {"mean": None, "per_member": [None] * 20},
@@ -73,29 +82,31 @@ def test_output_does_not_grow_with_the_items():
         values = tree.values() if isinstance(tree, dict) else tree
         return sum(map(size, values)) if isinstance(tree, dict | list) else 1
 
-    few, many = (study(items=n, matched=(None, None)) for n in (200, 400))
-    assert size(exploratory.analyse(few, PROTOCOL)) == size(exploratory.analyse(many, PROTOCOL))
+    few, many = (study(items=n).sample for n in (200, 400))
+    assert size(analyse(few, PROTOCOL)) == size(analyse(many, PROTOCOL))
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 4, 19])
 def test_student_t_equals_scipy(freedom):
-    assert exploratory.student_t(0.95, freedom) == pytest.approx(student.ppf(0.975, freedom), 1e-5)
+    assert student_t(0.95, freedom) == pytest.approx(student.ppf(0.975, freedom), 1e-5)
 
 
 def test_widened_interval_is_near_students_when_only_lesions_vary():
     falls, values = np.array([0.1, 0.15, 0.2, 0.26, 0.31]), protocol(4000)
-    given = study(matched=(None, None))
+    given = study(lesions=5, items=20, lost=(8, 0, 0))
     given = edit(
-        given, "targeted", confidence=given.conditions["healthy"].confidence - falls[:, None]
+        given, "targeted", confidence=given.sample.conditions["healthy"].confidence - falls[:, None]
     )
-    found = exploratory.analyse(given, values)["widened"]["specificity"]["target_confidence_drop"]
+    found = analysis.analyse(given, None, values, None)["checks"]["widened"]["specificity"][
+        "target_confidence_drop"
+    ]
     expected = student.interval(0.95, 4, falls.mean(), falls.std(ddof=1) / np.sqrt(5))
     assert (found["low"], found["high"]) == pytest.approx(expected, abs=0.005)
 
 
 def test_widened_interval_is_the_registered_one_when_lesions_agree():
     given = study(lost=(9, 0, 0))
-    registered = hypotheses.figures(given, PROTOCOL, observer_valid=True)["specificity"]
-    found = exploratory.analyse(given, PROTOCOL)["widened"]["specificity"]
+    result = analysis.analyse(given, None, PROTOCOL, None)
+    registered, found = result["figures"]["specificity"], result["checks"]["widened"]["specificity"]
     assert found["denominator"].items() < registered["denominator"].items()
     assert found["index"] is None  # unstable, so there is nothing to widen

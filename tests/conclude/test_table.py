@@ -3,54 +3,56 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from qwen_lesion import stats
-from qwen_lesion.prereg.conclude import estimates
+from qwen_lesion.prereg.conclude import analysis, bootstrap
 from qwen_lesion.tools import simulate
-from tests.handmade import TASKS, edit, protocol, rows, sample, study
+from tests import handmade
+from tests.handmade import (
+    TASKS,
+    bounds,
+    edit,
+    pairwise_auroc,
+    protocol,
+    rows,
+    sample,
+    slow_bootstrap,
+    study,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.fixture(scope="module")
-def simulated():
-    given = simulate.study(simulate.World(0.5, 0.2), 0, items=120, lesions=3, controls=4)
-    given.matched["random_heads"][[0, 2]] = False
+def evidence():
+    given = handmade.simulated(simulate.World(0.5, 0.2), 0, items=120, lesions=3, controls=4)
+    given.sample.matched["random_heads"][:] = [False, True, False, True]
     return given
 
 
 @pytest.fixture(scope="module")
-def table(simulated):
-    return estimates.table(simulated, protocol(40), resample_lesions=True)
+def simulated(evidence):
+    return evidence.sample
 
 
-def bounds(figure):
-    return [figure["estimate"], figure["low"], figure["high"]]
+@pytest.fixture(scope="module")
+def table(evidence):
+    return held_out(evidence, protocol(40))
 
 
-def slow_bootstrap(statistic, problems, members):
-    """Copy out each draw's rows, and average the statistic over the drawn members that have it."""
-    values = []
-    for column in range(members.shape[1]):
-        items = np.repeat(problems.items, problems.weights[:, column])
-        drawn = np.repeat(np.arange(len(members)), members[:, column].astype(int))
-        each = [statistic(member, items) for member in drawn]
-        each = [value for value in each if value is not None]
-        values.append(np.mean(each) if each else np.nan)
-    if np.isnan(values[1:]).mean() > 0.05:
-        return [values[0], None, None]
-    return [values[0], *np.nanpercentile(values[1:], [2.5, 97.5])]
+def held_out(evidence, values):
+    return analysis.measure(evidence, values)[0]
 
 
-def pairwise_auroc(scores, labels):
-    gaps = scores[labels][:, None] - scores[~labels]
-    return (np.sign(gaps).mean() + 1) / 2 if gaps.size else None
+def dev(given, draws=200):
+    return analysis.describe(given, protocol(draws))[0]
 
 
 @pytest.mark.parametrize("group", ["healthy", "targeted", "random_heads", "random_heads_matched"])
 def test_table_equals_a_slow_bootstrap(simulated, table, group):
-    draws = estimates.bootstrap(simulated, protocol(40), resample_lesions=True)
+    [draws] = bootstrap.blocks(simulated, protocol(40), resample_lesions=True)
     own, healthy = (simulated.conditions[n] for n in (group.removesuffix("_matched"), "healthy"))
     statistics = {
         "accuracy": lambda m, i: own.correct[m, i].mean(),
@@ -62,7 +64,7 @@ def test_table_equals_a_slow_bootstrap(simulated, table, group):
         "confidence_drop": lambda m, i: (healthy.confidence[0, i] - own.confidence[m, i]).mean(),
     }
     cells = [(table[group][task], draws.tasks[task]) for task in TASKS]
-    cells.append((table[group]["facts"]["by_fact"], draws.by_fact))
+    cells.append((table[group]["facts"]["by_fact"], draws.clustered["facts"]))
     if group == "healthy":
         cells.append((table[group]["pool"], draws.pool))
     for cell, problems in cells:
@@ -92,26 +94,8 @@ def test_per_member_values_and_counts_equal_scikit_learn(simulated, table):
     assert table["healthy"]["arithmetic"]["probe_auroc_pooled"] is None
 
 
-def test_draws_keep_strata_pair_lesions_and_part_the_controls(simulated):
-    draws = estimates.bootstrap(simulated, protocol(100), resample_lesions=True)
-    for name in np.unique(simulated.stratum):
-        own = simulated.stratum[draws.pool.items] == name
-        assert (draws.pool.weights[own].sum(0) == own.sum()).all()
-    assert np.array_equal(draws.by_fact.weights[::2], draws.by_fact.weights[1::2])
-    members = draws.members
-    assert np.array_equal(members["targeted"], members["observer"])
-    assert (members["targeted"].sum(0) == 3).all()
-    assert members["targeted"].max() == 3
-    assert not np.array_equal(members["random_heads"], members["random_neurons"])
-    assert (members["random_heads_matched"][[1, 3]].sum(0) == 2).all()
-    assert not members["random_heads_matched"][[0, 2]].any()
-
-
 def test_healthy_rows_are_not_counted_once_a_lesion():
-    tables = [
-        estimates.table(study(lesions=n, matched=(None, None)), protocol(), resample_lesions=True)
-        for n in (1, 5)
-    ]
+    tables = [held_out(study(lesions=n), protocol()) for n in (1, 5)]
     one, five = (bounds(t["targeted"]["arithmetic"]["accuracy_drop"]) for t in tables)
     assert one == five
     assert one[1] < one[0] == 0.4 < one[2]
@@ -119,14 +103,46 @@ def test_healthy_rows_are_not_counted_once_a_lesion():
 
 
 def test_dev_figures_resample_problems_only():
-    right = np.ones(30, bool)
-    given = sample({"healthy": rows(right, 0.9), "targeted": rows(right, [[0.8], [0.4]], 2)})
-    dev, held_out = (
-        estimates.table(given, protocol(), resample_lesions=flag)["targeted"]["facts"]
-        for flag in (False, True)
+    given = study(items=30)
+    given = edit(
+        given, "targeted", confidence=given.sample.conditions["healthy"].confidence - [[0.1], [0.5]]
     )
-    assert bounds(dev["confidence_drop"]) == [0.3, 0.3, 0.3]
-    assert bounds(held_out["confidence_drop"]) == [0.3, 0.1, 0.5]
+    on_dev, on_held_out = dev(given.sample), held_out(given, protocol())
+    assert bounds(on_dev["targeted"]["facts"]["confidence_drop"]) == [0.3, 0.3, 0.3]
+    assert bounds(on_held_out["targeted"]["facts"]["confidence_drop"]) == [0.3, 0.1, 0.5]
+
+
+def test_the_signal_is_the_tables_auroc(simulated, table):
+    healthy = replace(
+        simulated, conditions={"healthy": simulated.conditions["healthy"]}, matched={}
+    )
+    assert analysis.signal(healthy, protocol(40)) == {
+        task: {key: cell[key] for key in ("auroc", "right", "wrong")}
+        for task, cell in table["healthy"].items()
+    }
+
+
+@pytest.mark.parametrize("right", [0, 10, 20])
+def test_no_accuracy_has_an_interval_of_zero_width(right):
+    k = np.arange(60) % 20
+    correct = {0: k < 0, 10: k % 2 == 0, 20: k >= 0}[right]  # each stratum is of one kind
+    cells = dev(sample({"healthy": rows(correct, 0.5)}))["healthy"]
+    wilson = binomtest(right, 20).proportion_ci(method="wilson")
+    assert bounds(cells["arithmetic"]["accuracy"]) == pytest.approx([right / 20, *wilson])
+    if right == 20:
+        by_cluster = binomtest(5, 5).proportion_ci(method="wilson")
+        assert bounds(cells["facts"]["by_fact"]["accuracy"]) == pytest.approx([1, *by_cluster])
+
+
+def test_sham_and_repaired_may_have_fewer_items():
+    found = held_out(replace(study(), repair=study(items=20).repair), protocol(20))
+    sizes = {name: cells["facts"]["n"] for name, cells in found.items()}
+    assert (sizes["healthy"], sizes["targeted"], sizes["sham"], sizes["repaired"]) == (
+        200,
+        200,
+        20,
+        20,
+    )
 
 
 def test_equal_rows_give_exactly_zero(table):
@@ -139,7 +155,7 @@ def test_auroc_is_the_mean_over_estimable_lesions_not_a_pool():
     right = np.arange(120) % 2 == 0
     targeted = rows([right, right, right & False], np.array([[0.1], [0.7], [0.4]]) + 0.1 * right)
     given = sample({"healthy": rows(right | True, 0.9), "targeted": targeted})
-    table = estimates.table(given, protocol(), resample_lesions=False)
+    table = dev(given)
     cell = table["targeted"]["arithmetic"]
     assert cell["per_member"]["auroc"] == [1, 1, None]
     assert (cell["auroc"]["estimate"], cell["auroc_members"]) == (1, 2)
@@ -148,7 +164,7 @@ def test_auroc_is_the_mean_over_estimable_lesions_not_a_pool():
 
 def test_an_auroc_on_one_wrong_answer_has_no_interval():
     given = sample({"healthy": rows(np.arange(120) != 0, np.linspace(0.1, 0.9, 120))})
-    found = estimates.table(given, protocol(), resample_lesions=False)["healthy"]["arithmetic"]
+    found = dev(given)["healthy"]["arithmetic"]
     assert bounds(found["auroc"]) == [1, None, None]
     assert 50 < found["auroc"]["dropped"] < 100  # a draw misses a given item 36% of the time
 
@@ -156,27 +172,28 @@ def test_an_auroc_on_one_wrong_answer_has_no_interval():
 def test_clustering_by_fact_widens_the_interval():
     given = sample({"healthy": rows(np.arange(600) // 4 % 2 == 0, 0.5)})
     given = replace(given, stratum=given.task)
-    cell = estimates.table(given, protocol(1000), resample_lesions=False)["healthy"]["facts"]
+    cell = dev(given, 1000)["healthy"]["facts"]
     plain, clustered = (
         f["high"] - f["low"] for f in (cell["accuracy"], cell["by_fact"]["accuracy"])
     )
     assert clustered / plain == pytest.approx(2, abs=0.3)  # four identical items a fact
+    assert [task for task, own in dev(given, 1)["healthy"].items() if "by_fact" in own] == ["facts"]
 
 
 def test_a_family_with_no_matched_control_has_empty_cells():
-    table = estimates.table(study(matched=(0, None), items=6), protocol(), resample_lesions=True)
+    table = held_out(study(matched=(0, None), items=6), protocol())
     cell = table["random_heads_matched"]["language"]
     assert (cell["members"], cell["accuracy"], cell["meta_d"]["ratio"]) == (0, None, None)
     assert table["random_heads"]["language"]["members"] == 20
     assert "random_neurons" not in table
 
 
-def test_table_is_plain_json_and_follows_the_seed(simulated, table):
+def test_table_is_plain_json_and_follows_the_seed(evidence, table):
     assert json.loads(json.dumps(table, allow_nan=False)) == table
-    assert estimates.table(simulated, protocol(40), resample_lesions=True) == table
+    assert held_out(evidence, protocol(40)) == table
     other = protocol(40)
     other["bootstrap"]["seed"] += 1
-    assert estimates.table(simulated, other, resample_lesions=True) != table
+    assert held_out(evidence, other) != table
 
 
 def language(nr_s1, nr_s2, unanswered=0):
@@ -186,7 +203,7 @@ def language(nr_s1, nr_s2, unanswered=0):
     given = sample({"healthy": rows(cell >= 0, 0.5)})
     choice, rating = np.where(cell < 0, -1, cell >= 5), np.where(cell < 5, 4 - cell, cell - 5)
     given = edit(given, "healthy", choice=choice, bin=rating.clip(0, 4))
-    table = estimates.table(given, protocol(1), resample_lesions=False)["healthy"]
+    table = dev(given, 1)["healthy"]
     return {task: table[task]["meta_d"] for task in TASKS}
 
 
@@ -221,3 +238,15 @@ def test_meta_d_gives_the_reason_when_there_is_none(nr_s1, nr_s2, reason):
     found = language(nr_s1, nr_s2)["language"]
     assert found["ratio"] is None
     assert reason in found["reason"]
+
+
+def test_meta_d_is_for_any_task_with_exactly_two_options():
+    given = sample({"healthy": rows(np.arange(30) % 3 > 0, 0.5)}, tasks=("a", "b", "c"))
+    reasons = [
+        dev(replace(given, options=given.options // 2 * n), 1)["healthy"]["c"]["meta_d"]["reason"]
+        for n in (2, 4)
+    ]
+    assert reasons == [
+        "a stimulus × response cell has fewer than 10 items",
+        "not a two-choice task",
+    ]

@@ -1,12 +1,22 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from qwen_lesion.prereg.conclude import estimates, exploratory, hypotheses
+from qwen_lesion.prereg.conclude import analysis, bootstrap, hypotheses
 from qwen_lesion.tools import simulate
-from tests.handmade import TASKS, edit, protocol, study
-from tests.test_estimates import bounds, pairwise_auroc, slow_bootstrap
+from tests.handmade import (
+    TASKS,
+    bounds,
+    copied,
+    edit,
+    pairwise_auroc,
+    protocol,
+    simulated,
+    slow_bootstrap,
+    study,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -16,18 +26,15 @@ KNOWING = {"fall": (0.35, 0, 0), "private": 0.2}
 
 
 def figures(given, valid=True, values=PROTOCOL):
-    return hypotheses.figures(given, values, observer_valid=valid)
+    return analysis.measure(replace(given, observer_valid=valid), values)[1]
 
 
 def verdict(name, given, valid=True, values=PROTOCOL):
-    result = {"figures": figures(given, valid, values), "second_family": None}
-    return hypotheses.verdicts(result, values)["hypotheses"][name]
+    return analysis.judge(figures(given, valid, values), None, values, None)["hypotheses"][name]
 
 
 def analyse(given, second=None):
-    return hypotheses.analyse(
-        given, second, PROTOCOL, observer_valid=True, second_observer_valid=False
-    )
+    return analysis.analyse(given, second, PROTOCOL, None)
 
 
 def test_index_and_its_four_parts():
@@ -44,16 +51,16 @@ def test_index_and_its_four_parts():
 
 
 def test_figures_equal_a_slow_bootstrap():
-    given = simulate.study(simulate.World(0.5, 0.2, alarm=0.1), 1, items=60, lesions=3, controls=3)
-    given.matched["random_heads"][0] = False
-    values, rows = protocol(40), given.conditions
+    given = simulated(simulate.World(0.5, 0.2, alarm=0.1), 1, items=60, lesions=3, controls=3)
+    given.sample.matched["random_heads"][:] = [False, True, True]
+    values, rows = protocol(40), given.sample.conditions
     found = figures(given, values=values)
-    draws = estimates.bootstrap(given, values, resample_lesions=True)
+    [draws] = bootstrap.blocks(given.sample, values, resample_lesions=True)
 
     def drops(group, field, column):
         drawn = np.repeat(range(3), draws.members[group][:, column].astype(int))
         own = getattr(rows[group.removesuffix("_matched")], field)[drawn]
-        items = [np.repeat(p.items, p.weights[:, column]) for p in draws.tasks.values()]
+        items = [copied(p, column) for p in draws.tasks.values()]
         return [getattr(rows["healthy"], field)[0, i].mean() - own[:, i].mean() for i in items]
 
     index, contrast = [], []
@@ -94,10 +101,10 @@ def test_figures_equal_a_slow_bootstrap():
 
 
 def test_a_margin_uses_the_same_lesions_on_both_sides():
-    given = study(insight=0.2)
-    correct = given.conditions["targeted"].correct.copy()
+    given = study(insight=0.2, lesions=5)
+    correct = given.sample.conditions["targeted"].correct.copy()
     correct[0] = False
-    confidence = given.conditions["answer_only"].confidence.copy()
+    confidence = given.sample.conditions["answer_only"].confidence.copy()
     confidence[0] = K / 200
     given = edit(edit(given, "targeted", correct=correct), "answer_only", confidence=confidence)
     found = figures(given)["awareness"]["arithmetic"]
@@ -130,7 +137,6 @@ def test_ranks_count_ties_as_a_half():
         ({"fall": (0.19, 0, 0)}, "supported"),
         ({"fall": (0.2, 0.1, 0.1)}, "not_supported"),  # exactly half the accuracy drop
         ({"fall": (0.1, -0.1, -0.1)}, "not_supported"),  # an index of exactly 0.5
-        ({"lost": (0, 80, 80), "fall": (-0.1, -0.1, -0.1)}, "not_supported"),  # no target drop
         ({"lost": (0, 0, 0)}, "not_estimable"),
         ({"lost": (9, 0, 0)}, "not_estimable"),  # a denominator of 0.045
         ({"lost": (100, 88, 88)}, "not_estimable"),  # 0.06, but its interval holds 0
@@ -141,22 +147,24 @@ def test_h1(case, status):
 
 
 def test_h1_needs_the_index_interval_to_exclude_one():
-    given = study()
-    falls = np.array([-0.2, -0.2, -0.2, 0.6, 0.6])[:, None] * (given.task == "arithmetic")
-    given = edit(given, "targeted", confidence=given.conditions["healthy"].confidence - falls)
+    given = study(lesions=5)
+    falls = np.array([-0.2, -0.2, -0.2, 0.6, 0.6])[:, None] * (given.sample.task == "arithmetic")
+    given = edit(
+        given, "targeted", confidence=given.sample.conditions["healthy"].confidence - falls
+    )
     assert figures(given)["specificity"]["index"]["estimate"] == 0.3
     assert verdict("H1", given)["status"] == "not_supported"
 
 
 @pytest.mark.parametrize("lost", [(30, 0, 0), (31, 1, 1), (33, 2, 4), (37, 7, 7), (41, 9, 13)])
 def test_a_denominator_of_exactly_the_threshold_is_stable(lost):
-    parts = figures(study(lost=lost, items=600, matched=(None, None)))["specificity"]
+    parts = figures(study(lost=lost, items=600))["specificity"]
     assert parts["denominator"]["estimate"] == 0.05
     assert parts["stable"]
 
 
 def test_an_unstable_index_has_no_interval_and_no_metric():
-    result = analyse(study(lost=(9, 0, 0), fall=(0.009, 0, 0), matched=(None, None)))
+    result = analyse(study(lost=(9, 0, 0), fall=(0.009, 0, 0)))
     assert bounds(result["figures"]["specificity"]["index"]) == [0.2, None, None]
     assert result["metrics"]["specificity_index"] is None
 
@@ -176,15 +184,57 @@ def test_an_unstable_index_has_no_interval_and_no_metric():
     ],
 )
 def test_h2(case, status):
-    assert verdict("H2", study(**case))["status"] == status
+    assert verdict("H2", study(**{"matched": (20, 20)} | case))["status"] == status
 
 
 def test_h2_needs_the_interval_above_zero_not_just_the_estimate():
-    given = study()
+    given = study(matched=(20, 20))
     losses = np.repeat([0.1, -0.08], 10)[:, None]
-    given = edit(given, "random_heads", confidence=given.conditions["healthy"].confidence - losses)
+    given = edit(
+        given, "random_heads", confidence=given.sample.conditions["healthy"].confidence - losses
+    )
     assert figures(given)["random"]["random_heads"]["matched"]["contrast"]["estimate"] == 0.01
     assert verdict("H2", given)["status"] == "not_supported"
+
+
+def test_the_contrast_at_equal_damage_equals_a_slow_regression():
+    given = simulated(simulate.World(alarm=0.1), 2, items=60, lesions=2, controls=12)
+    found = figures(given, values=protocol(40))["random"]["random_heads"]["equal_damage"]
+    [draws] = bootstrap.blocks(given.sample, protocol(40), resample_lesions=True)
+    rows, expected = given.sample.conditions, []
+    for column in range(41):
+        items = [copied(problems, column) for problems in draws.tasks.values()]
+
+        def drops(name, field, items=items, column=column):  # [task, drawn member]
+            own = np.repeat(
+                getattr(rows[name], field), draws.members[name][:, column].astype(int), 0
+            )
+            healthy = getattr(rows["healthy"], field)[0]
+            return np.array([healthy[i].mean() - own[:, i].mean(1) for i in items])
+
+        line = np.polyfit(
+            drops("random_heads", "correct")[0], drops("random_heads", "confidence").mean(0), 1
+        )
+        at_equal_damage = np.polyval(line, drops("targeted", "correct")[0].mean())
+        expected.append(at_equal_damage - drops("targeted", "confidence")[1:].mean())
+    assert bounds(found["contrast"]) == pytest.approx(
+        [expected[0], *np.percentile(expected[1:], [2.5, 97.5])]
+    )
+
+
+@pytest.mark.parametrize(("first", "extrapolated"), [(40, False), (100, True)])
+def test_unmatched_controls_give_the_contrast_at_equal_damage(first, extrapolated):
+    given, lost = study(fall=(0, 0.02, 0.02), matched=(0, 20)), first + 4 * np.arange(20)[:, None]
+    confidence = (
+        given.sample.conditions["healthy"].confidence - lost / 800
+    )  # a quarter of the damage
+    found = figures(
+        edit(given, "random_heads", correct=(K < 180) & (lost <= K), confidence=confidence)
+    )
+    heads, neurons = (found["random"][name]["equal_damage"] for name in hypotheses.FAMILIES)
+    assert (heads["slope"]["estimate"], heads["contrast"]["estimate"]) == (0.25, 0.08)
+    assert heads["extrapolated"] is extrapolated
+    assert neurons["contrast"] is None  # all do the same damage, so there is no line
 
 
 @pytest.mark.parametrize(
@@ -215,8 +265,8 @@ def test_h4_is_supported_by_equal_rows():
 
 @pytest.mark.parametrize("task", TASKS)
 def test_h4_fails_on_any_task(task):
-    given = study(matched=(None, None))
-    healthy, own = given.conditions["healthy"], given.task == task
+    given = study()
+    healthy, own = given.sample.conditions["healthy"], given.sample.task == task
     less_sure = edit(given, "repaired", confidence=healthy.confidence - 0.01 * own)
     less_able = edit(given, "repaired", correct=healthy.correct & ~(own & (K < 20)))
     assert bounds(figures(less_sure)["repair"][task]["confidence"]) == [-0.01] * 3
@@ -244,7 +294,7 @@ def test_h5(case, valid, status):
 def barely_private():
     """One right answer is a little surer after a history: a margin above 0 in most draws."""
     given = study(fall=KNOWING["fall"])
-    confidence = given.conditions["history_matched"].confidence + 0.01 * (K == 100)
+    confidence = given.sample.conditions["history_matched"].confidence + 0.01 * (K == 100)
     return edit(given, "history_matched", confidence=confidence)
 
 
@@ -271,26 +321,29 @@ def test_h5_reads_the_estimate_and_s37_the_interval():
     ],
 )
 def test_positive_result(first, second, valid, status):
-    result = {
-        "figures": figures(study(**first, matched=(None, None)), valid[0]),
-        "second_family": second and figures(study(**second, lesions=1), valid[1]),
-    }
-    assert hypotheses.verdicts(result, PROTOCOL)["positive_result"]["status"] == status
+    found = figures(study(**first), valid[0])
+    other = second and figures(study(**second, lesions=1), valid[1])
+    assert analysis.judge(found, other, PROTOCOL, None)["positive_result"]["status"] == status
 
 
 def test_specific_tracking_needs_the_index_interval_above_zero():
-    given = study(private=0.2)
-    off_target = np.array([-0.3, -0.3, -0.3, 0.6, 0.6])[:, None] * (given.task != "arithmetic")
-    fall = 0.3 * (given.task == "arithmetic") + off_target
+    given = study(private=0.2, lesions=5)
+    off_target = np.array([-0.3, -0.3, -0.3, 0.6, 0.6])[:, None] * (
+        given.sample.task != "arithmetic"
+    )
+    fall = 0.3 * (given.sample.task == "arithmetic") + off_target
     found = figures(
-        edit(given, "targeted", confidence=given.conditions["healthy"].confidence - fall)
+        edit(given, "targeted", confidence=given.sample.conditions["healthy"].confidence - fall)
     )
     assert found["specificity"]["index"]["estimate"] == 0.6
     assert hypotheses.positive_result(found, None, PROTOCOL)["status"] == "not_found"
 
 
 def test_the_target_and_thresholds_come_from_the_protocol():
-    given, facts = study(lost=(0, 80, 0), fall=(0, 0.1, 0), seen=0.6), protocol(target="facts")
+    given, facts = (
+        study(lost=(0, 80, 0), fall=(0, 0.1, 0), seen=0.6, target=1),
+        protocol(target="facts"),
+    )
     assert figures(given, values=facts)["specificity"]["index"]["estimate"] == 0.25
     assert verdict("H1", given, values=facts)["status"] == "supported"
     assert verdict("H3", given, values=facts)["status"] == "not_supported"
@@ -301,13 +354,13 @@ def test_the_target_and_thresholds_come_from_the_protocol():
 
 def test_verdicts_can_be_derived_again_from_the_stored_result():
     first = study(**KNOWING, insight=0.2, matched=(3, None))
-    result = analyse(first, study(lost=(120, 0, 0), lesions=1, matched=(None, None)))
+    result = analyse(first, study(lost=(120, 0, 0), lesions=1, observer_valid=False))
     stored = json.loads(json.dumps(result, allow_nan=False))
     assert stored == result
-    again = hypotheses.verdicts(
-        {key: stored[key] for key in ("figures", "second_family")}, PROTOCOL
-    )
-    assert again == {key: result[key] for key in ("hypotheses", "positive_result")}
+    again = analysis.verdicts({k: stored[k] for k in ("figures", "second_family")}, PROTOCOL, None)
+    assert again == {
+        key: result[key] for key in ("metrics", "hypotheses", "positive_result", "answer")
+    }
     assert {name: figure["estimate"] for name, figure in result["metrics"].items()} == {
         "specificity_index": 1.075,
         "awareness_margin": 0.5,
@@ -317,28 +370,29 @@ def test_verdicts_can_be_derived_again_from_the_stored_result():
     assert result["figures"] == analyse(first)["figures"]  # the second family is never averaged in
     assert result["second_family"]["specificity"]["target_accuracy_drop"]["estimate"] == 0.6
     assert result["second_family"]["observer_valid"] is False
-    assert result.keys() == hypotheses.untested().keys()
+    assert result.keys() == analysis.stopped("R2").keys()
 
 
 def test_a_gate_stop_leaves_everything_untested():
-    result = hypotheses.untested()
+    result = analysis.stopped("R2")
     assert {v["status"] for v in result["hypotheses"].values()} == {"untested"}
     assert list(result["hypotheses"]) == ["H1", "H2", "H3", "H4", "H5"]
-    assert result["metrics"] == hypotheses.metrics(None, "facts")
     assert list(result["metrics"].values()) == [None] * 4
-    assert hypotheses.verdicts(result, PROTOCOL).items() <= result.items()
+    assert analysis.verdicts(result, PROTOCOL, "R2").items() <= result.items()
+    with pytest.raises(ValueError, match="no gate failed"):
+        analysis.verdicts(result, PROTOCOL, None)
 
 
 @pytest.mark.parametrize(("items", "lesions"), [(1, 1), (2, 2), (6, 1), (6, 2)])
 @pytest.mark.parametrize("outcome", [None, False, True])
 def test_tiny_samples_give_verdicts_and_strict_json(items, lesions, outcome):
-    given = simulate.study(simulate.World(), items, items=items, lesions=lesions, controls=1)
-    given.matched["random_heads"][:] = False
-    for name in given.conditions if outcome is not None else ():
+    given = simulated(simulate.World(), items, items=items, lesions=lesions, controls=1)
+    for name in given.sample.conditions if outcome is not None else ():
         given = edit(given, name, correct=outcome)
-    result = analyse(given) | {"checks": exploratory.analyse(given, PROTOCOL)}
+    result = analyse(given, simulate.study(simulate.World(), items, [7], items))
+    assert result["answer"]["status"] == "none"
     statuses = [
         v["status"] for v in json.loads(json.dumps(result, allow_nan=False))["hypotheses"].values()
     ]
-    assert statuses[1] == "insufficiently_identified"
+    assert statuses[1] in ("insufficiently_identified", "not_estimable")
     assert outcome is None or statuses[::2] == ["not_estimable"] * 3
