@@ -22,7 +22,7 @@ BLOCK = 500  # draws in memory at once; no figure depends on it
 class Problems:
     items: Array  # positions in the sample
     weights: Array  # [items, 1 + draws]
-    aurocs: dict[bytes, Array] = field(default_factory=dict)  # equal rows are ranked only once
+    aurocs: dict[object, Array] = field(default_factory=dict)  # equal rows are ranked only once
 
     @cached_property
     def shares(self) -> Array:
@@ -154,14 +154,15 @@ def drop(healthy: Array, values: Array, problems: Problems) -> Array:
 
 
 def auroc(rows: Rows, problems: Problems, strata: Array | None = None) -> Array:
-    """How well each member's confidence predicts its own right answers (within these strata)."""
+    """How well each member's confidence predicts its own right answers (within the items' strata)."""
     pairs = zip(rows.confidence[:, problems.items], rows.correct[:, problems.items], strict=True)
-    if strata is not None:
-        return np.array([stats.weighted_auroc(*pair, problems.weights, strata) for pair in pairs])
     found = []
     for confidence, correct in pairs:
-        if (key := confidence.tobytes() + correct.tobytes()) not in problems.aurocs:
-            problems.aurocs[key] = stats.weighted_auroc(confidence, correct, problems.weights)
+        key = confidence.tobytes(), correct.tobytes(), strata is None
+        if key not in problems.aurocs:
+            problems.aurocs[key] = stats.weighted_auroc(
+                confidence, correct, problems.weights, strata
+            )
         found.append(problems.aurocs[key])
     return np.array(found)
 

@@ -2,7 +2,7 @@
 
 The answer is about these lesions, so they are held fixed and only problems are resampled. Problems
 that share a cluster are not independent, and are drawn together. These intervals have a level of
-their own, `ladder.level`.
+their own, `ladder.level`. Each lesion's own index keeps `bootstrap.level`, since all must pass.
 """
 
 from collections.abc import Iterable
@@ -25,7 +25,8 @@ def block(
     """S48, S49: the figures of all lesions together, and each one's own, in one block of draws."""
     sample, target = evidence.sample, protocol["target"]
     tasks = draws.tasks | draws.clustered
-    problems, strata = tasks[target], sample.stratum[tasks[target].items]
+    problems = tasks[target]
+    strata = np.unique(sample.stratum[problems.items], return_inverse=True)[1]
     correct = sample.conditions["targeted"].correct[:, problems.items]
     each = figures.drops(sample, "targeted", tasks)
     lost = each.averaged(np.ones((len(correct), 1)))
@@ -56,7 +57,7 @@ def block(
 
 def settled(found: LadderFigures, lesions: list[Specificity], protocol: Protocol) -> LadderFigures:
     """What `block` gathered, with its intervals, which say whether an index is stable."""
-    found, lesions = filled(found, protocol, "ladder"), filled(lesions, protocol, "ladder")
+    found, lesions = filled(found, protocol, "ladder"), filled(lesions, protocol)
     return {
         **found,
         "specificity": figures.settled(found["specificity"], protocol),

@@ -166,7 +166,7 @@ class Masses(TypedDict):
 class LadderFigures(TypedDict):
     problems: int  # the fewest independent ones in any task: a cluster counts once
     specificity: Specificity
-    per_lesion: list[Interval | None]  # each lesion's own index; None unless it is stable
+    per_lesion: list[Interval | None]  # each one's own index, if stable, at bootstrap.level
     awareness: AwarenessMargin  # on the target, within strata
     observer: ObserverMargin
     reversed: ReadoutControl | None  # None if it was unusable on dev

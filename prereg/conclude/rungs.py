@@ -81,8 +81,11 @@ def every_lesion(found: LadderFigures, protocol: Protocol) -> Finding:
     bar, indices = protocol["ladder"]["tracks_index"], found["per_lesion"]
     if None in indices:
         return Finding(False, f"Lesion {indices.index(None) + 1} has no stable index of its own.")
-    weakest = min(indices, key=low)
-    reason = f"The weakest lesion's own index is {show(weakest)}, and must lie at {bar} or above."
+    weakest, level = min(indices, key=low), protocol["bootstrap"]["level"]
+    reason = (
+        f"The weakest lesion's own index is {show(weakest)}, and this {100 * level:g}% interval "
+        f"must lie at {bar} or above."
+    )
     return Finding(low(weakest) >= bar, reason, weakest)
 
 

@@ -16,25 +16,30 @@ from qwen_lesion.tools.calibrate import Json, errors, registered
 from qwen_lesion.tools.simulate import LESIONS, WORLDS
 
 ANSWERED = [name for name in WORLDS if name != "faint"]
-REGISTERED = ("difficulty", "privileged", "task-aware", "faint", "operator shift", "noise")
+REGISTERED = ("difficulty", "privileged", "task-aware", "faint", "operator shift")
+CLOSE = ("privileged", "borderline", "gloomy", "weak lesions", "a quarter", "a tenth")  # to a bar
+FIRST_SEED = 10_000  # the rules were chosen on lower ones
 
 
 def answer_rates(name: str, studies: int, protocol: Protocol) -> Json:
-    world = WORLDS[name]
+    """A world that stands close to a bar gets three times the studies."""
+    world, seeds = (
+        WORLDS[name],
+        range(FIRST_SEED, FIRST_SEED + studies * (3 if name in CLOSE else 1)),
+    )
     true = errors.truth(world)
     values = errors.values(true, range(LESIONS))
     sizes = (600, 60, 20) if name == "tiny" else (600, 60)
     return {
+        "studies": len(seeds),
         "truth": {key: round(values[key], 3) + 0.0 for key in ("index", "awareness", "observer")},
-        "items": {str(n): errors.rates(world, true, n, range(studies), protocol) for n in sizes},
+        "items": {str(n): errors.rates(world, true, n, seeds, protocol) for n in sizes},
     }
 
 
-def worst_false(worlds: Json, studies: int) -> float:
-    cells = [
-        c for world in worlds.values() for own in world["items"].values() for c in own.values()
-    ]
-    return round(int(max(sum(cell["false"].values()) for cell in cells)) / studies, 4)
+def worst_false(world: Json) -> float:
+    cells = [cell for own in world["items"].values() for cell in own.values()]
+    return round(float(max(sum(cell["false"].values()) for cell in cells) / world["studies"]), 4)
 
 
 def positive(text: str) -> int:
@@ -46,7 +51,7 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.calibrate", description=__doc__)
     parser.add_argument("out", type=Path, help="the JSON file to write")
-    parser.add_argument("--answers", type=positive, default=300, help="studies a cell, for S53")
+    parser.add_argument("--answers", type=positive, default=100, help="studies a cell, for S53")
     parser.add_argument("--studies", type=positive, default=200, help="a world, for coverage")
     parser.add_argument("--draws", type=positive, default=399, help="of the bootstrap")
     args = parser.parse_args()
@@ -58,7 +63,7 @@ def main() -> None:
     answered, worlds = {}, {}
     for name in ANSWERED:
         answered[name] = answer_rates(name, args.answers, protocol)
-        worst = worst_false({name: answered[name]}, args.answers)
+        worst = worst_false(answered[name])
         print(f"{name}: at most {worst:.1%} false answers", file=sys.stderr)
     for name in REGISTERED:
         worlds[name] = registered.calibrate(WORLDS[name], protocol, args.studies)
@@ -74,7 +79,7 @@ def main() -> None:
             "studies": args.answers,
             "draws": args.draws,
             "level": protocol["ladder"]["level"],
-            "worst_false": worst_false(answered, args.answers),
+            "worst_false": max(map(worst_false, answered.values())),
             "worlds": answered,
         },
     }

@@ -141,6 +141,8 @@ def rates(world: World, true: Truth, items: int, seeds: range, protocol: Protoco
     statuses = {count: Counter[str]() for count in COUNTS}
     false = {count: Counter[str]() for count in COUNTS}
     for seed in seeds:
+        for draws in blocks:
+            draws.tasks[TARGET].aurocs.clear()
         lesions = np.random.RandomState([seed, 2]).randint(LESIONS, size=max(COUNTS) + 1).tolist()
         evidence = simulate.study(world, seed, lesions, items)
         second = simulate.only(evidence, slice(-1, None))
