@@ -461,10 +461,11 @@ def normed(x: Tensor, weight: Tensor | None, c: Config) -> Tensor:
     """The family's RMS norm, over as many of x's last values as the weight has."""
     if weight is None:
         return x
-    rows = x if x.shape[-1] == len(weight) else x.flatten(-2)  # across heads
+    if x.shape[-1] != len(weight):  # across heads
+        return normed(x.flatten(-2), weight, c).view_as(x)
     if c.float32_norms:
-        return rms_norm(rows.float(), weight.float() + c.norm_offset, c.eps).to(x.dtype).view_as(x)
-    return rms_norm(rows, weight, c.eps).view_as(x)
+        return rms_norm(x.float(), weight.float() + c.norm_offset, c.eps).to(x.dtype)
+    return rms_norm(x, weight, c.eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -226,7 +226,11 @@ class Chat:
             return self.render([(role, self.literal(content)) for role, content in turns])
 
         head = prompt(QUESTION).partition(QUESTION)[0]
-        prefix, rests = self.encode(head + "x")[:-1], []
+        if head.endswith(" "):  # which belongs to the question's first token
+            prefix = self.encode(head.rstrip(" "))
+        else:
+            prefix = self.encode(head + "x")[:-1]
+        rests = []
         for question in strings("questions", questions):
             ids = self.encode(prompt(question))
             if ids[: len(prefix)] != prefix:
@@ -323,7 +327,9 @@ def read_tokenizer(folder: Path, settings: Mapping[str, Any], named: Iterable[st
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     declared = settings["added_tokens_decoder"]
     records = [declared[i] for i in sorted(declared, key=int)]
-    tokenizer.add_tokens([AddedToken(**r) for r in records if r["content"] not in known])
+    # A full record also overrides how tokenizer.json matches its token.
+    records = [record for record in records if len(record) > 1 or record["content"] not in known]
+    tokenizer.add_tokens([AddedToken(**record) for record in records])
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     special = [*named, *map(content, extra.values() if isinstance(extra, dict) else extra)]
     tokenizer.add_special_tokens([token for token in special if token not in known])
@@ -360,7 +366,7 @@ def stand_in_format(tokenizer: Tokenizer, chat: str | None, eos: Set[int]) -> st
     is_base = eos <= token_ids(tokenizer, ["<|endoftext|>"])
     if not missing and (chat or is_base or added <= {*QWEN3_TOKENS, "<|endoftext|>"}):
         return chat or "qwen3"
-    advice = "put the chat_template.jinja that it was tuned with into its folder"
+    advice = "put a chat_template.jinja into its folder (for a chat model, the one it learnt)"
     if chat:
         advice += f", since its tokenizer lacks {missing[0]}, which the {chat} format needs"
     elif added >= set(CHATML_TOKENS):

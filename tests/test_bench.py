@@ -5,8 +5,10 @@ import torch
 
 from qwen_lesion import qwen3
 from qwen_lesion.prereg.design import protocol
+from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.tools.bench import __main__ as bench
 from qwen_lesion.tools.bench import plan, shapes, workloads
+from tests import tiny
 from tests.conftest import needs_gpu
 
 
@@ -22,9 +24,25 @@ def test_the_benchmark_reports_its_three_figures(capsys):
     assert (status, found["changed_items"]) == (0, 0)
     rows = found["prompts"]["registered"]["workloads"]
     assert all(row["agreement"] > 0.999 for row in rows.values())
-    ratios = [row["baseline_seconds"] / row["seconds"] for row in rows.values()]
-    assert min(ratios) <= found["speedup"] <= max(ratios)
-    assert found["ceiling_share"] > 0
+    assert found["speedup"] == found["prompts"]["registered"]["speedup"]
+
+
+def test_the_figures_weigh_each_workload_by_its_items():
+    keys = ("seconds", "baseline_seconds", "best_seconds", "flops")
+    times = {"answers": (1, 10, 4, 30), "history": (2, 5, 3, 10)}
+    table = {kind: dict(zip(keys, row, strict=True)) for kind, row in times.items()}
+    found = bench.summary(table, {"answers": 3, "history": 1}, rate=40)
+    assert found["speedup"] == (3 * 10 + 5) / (3 * 1 + 2)
+    assert found["speedup_over_best_batch"] == (3 * 4 + 3) / 5
+    assert found["ceiling_share"] == (3 * 30 + 10) / 5 / 40
+
+
+@pytest.mark.slow
+def test_another_family_is_timed_beside_its_own_implementation(capsys, tmp_path):
+    folder = tiny.byte_tokenizer(tiny.checkpoint(tmp_path, family="olmo2", num_hidden_layers=1))
+    status, found = run(capsys, "--model", str(folder), "--dtype", "float32", "--items", "16")
+    assert status == 0
+    assert all(row["agreement"] > 0.9 for row in found["prompts"]["quick"]["workloads"].values())
 
 
 def test_a_batch_dependence_is_counted_and_fails_the_preflight(capsys, monkeypatch, reader):
@@ -49,9 +67,25 @@ def test_the_estimate_covers_every_phase_that_measures(capsys):
     assert found["totals"]["run.py"]["tokens"] == sum(p["tokens"] for p in found["phases"].values())
 
 
+@pytest.mark.slow
+def test_the_estimate_reads_a_task_from_its_file(capsys, tmp_path):
+    def tokens(padding):
+        rows = [f"{padding}What follows {n}?,{n + 1}" for n in range(200)]
+        (tmp_path / "next.csv").write_text("\n".join(["question,answer", *rows]))
+        task = {"file": "next.csv", "scorer": "number", "instruction": "Only the number."}
+        keys = {f"tasks.next.{key}": value for key, value in task.items()}
+        path = tiny.protocol_file(tmp_path / "own.toml", tiny.SMALL | keys | {"target": "next"})
+        return run(capsys, "--estimate", str(path), "--model", "tiny")[1]["phases"]["pilot"][
+            "tokens"
+        ]
+
+    assert tokens("1234567890") == pytest.approx(tokens("") + 10 * 2, abs=1)  # two pilot items
+
+
 def test_the_plan_counts_the_held_out_conditions():
-    *_, answers, confidence, history = plan.plan(protocol.registered())
+    *_, answers, confidence, controls, history = plan.plan(Plan(protocol.registered()))
     assert (answers.count, confidence.count, history.count, history.items) == (59, 59, 24, 1800)
+    assert (controls.count, controls.items) == (14, 600)
 
 
 @pytest.mark.slow

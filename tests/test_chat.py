@@ -159,6 +159,22 @@ def test_labels_have_a_space_only_where_the_template_writes_one_before_a_reply(t
         assert chat.decode(chat.labels(["A"])) == expected
 
 
+def test_a_sentencepiece_tokenizer_with_a_space_before_each_turn(tmp_path):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
+    texts = [text for f, q in parity.conversations() for _, text in f.messages(q)]
+    trainer = trainers.BpeTrainer(
+        special_tokens=SPECIAL, initial_alphabet=["\n"], show_progress=False
+    )
+    tokenizer.train_from_iterator("\n".join(texts).splitlines(), trainer)
+    assert tokenizer.token_to_id("▁What") and not tokenizer.token_to_id("▁x")
+    tokenizer.save(str(save(tmp_path, TEMPLATES["refuses a system turn"]) / "tokenizer.json"))
+    chat = assert_equals_transformers(tmp_path)
+    assert names(chat, chat.labels(["A"])) == ["▁A"]
+    assert chat.decode(chat.continuation("68")) == "68"
+
+
 def test_the_date_is_the_one_given(tmp_path):
     chat = Chat.load(save(tmp_path, TEMPLATES["date"]), date="2031-03-04")
     assert chat.text(Frame(), "Hi").startswith("Today is 04 March 2031.")
@@ -183,6 +199,8 @@ def test_a_template_saved_by_a_windows_editor_is_the_same_template(tmp_path):
 def test_tokens_that_only_the_settings_declare_are_added_as_transformers_adds_them(tmp_path):
     size = learnt().get_vocab_size()
     declared = {str(size): {"content": "<turn>", "special": True, "normalized": False}}
+    eager = {"content": "<|im_end|>", "special": True, "normalized": False, "rstrip": True}
+    declared[str(learnt().token_to_id("<|im_end|>"))] = eager
     record = {"__type": "AddedToken", "content": "<go>"}
     save(tmp_path, "{{ bos_token }}<turn>" + TURNS, added_tokens_decoder=declared, bos_token=record)
     chat = assert_equals_transformers(tmp_path)
@@ -220,7 +238,7 @@ def test_a_family_adds_the_stop_tokens_that_its_configs_leave_out(tmp_path, fami
             {"chat_template": [{"name": "rag", "template": TURNS}]},
             r"\(rag\) is named default",
         ),
-        (None, {"eos_token": "<|im_end|>"}, "no chat template: put the chat_template.jinja"),
+        (None, {"eos_token": "<|im_end|>"}, "no chat template: put a chat_template.jinja"),
     ],
 )
 def test_a_template_that_cannot_serve_is_refused(tmp_path, template, changes, message):

@@ -6,18 +6,23 @@ Exit status: 0 done, 1 a bit changed or the two sides disagree, 2 refused.
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
 
 import torch
 
 from qwen_lesion import fixtures, qwen3, readout
-from qwen_lesion.prereg import Json
 from qwen_lesion.prereg.design import protocol
-from qwen_lesion.prereg.design.protocol import Protocol
-from qwen_lesion.prereg.measure import engine
+from qwen_lesion.prereg.design.plan import Plan
+from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.readout import Reader
-from qwen_lesion.runner import console, machine
+from qwen_lesion.runner import console, invariance, location, machine
 from qwen_lesion.tools.bench import estimate, plan, shapes, workloads
+
+if TYPE_CHECKING:  # only the comparison needs transformers
+    from qwen_lesion.tools.bench.compare import Timing
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_REPLY = 4  # tokens. Random weights never stop, so they get a right answer's usual length.
@@ -26,38 +31,67 @@ RANDOM_REPLY = 4  # tokens. Random weights never stop, so they get a right answe
 AGREEMENT = {"answers": 0.5, "confidence": 0.8, "history": 0.8, "attribution": 0.95}
 
 
-def open_reader(args: argparse.Namespace, study: Protocol | None) -> Reader:
-    on, name = machine.device(args.device), args.model or (None if study else DEFAULT_MODEL)
-    wanted = args.dtype or (study["model"]["dtype"] if study else "auto")
-    dtype = getattr(torch, machine.best_dtype(on) if wanted == "auto" else wanted)
-    if name in shapes.SHAPES:
-        model, chat = shapes.random_model(shapes.SHAPES[name], on, dtype), shapes.stand_in_chat()
+Figures = dict[str, object]  # as --json prints them
+
+
+class Summary(TypedDict):
+    workloads: dict[str, "Timing"]
+    speedup: float
+    speedup_over_best_batch: float
+    ceiling_share: float
+
+
+class Opened(NamedTuple):
+    reader: Reader
+    folder: Path | None  # None for random weights
+
+
+def open_model(
+    args: argparse.Namespace, study: Plan | None = None, beside: Path = Path()
+) -> Opened:
+    on, named = (
+        machine.device(args.device),
+        (study or Plan(protocol.registered())).protocol["model"],
+    )
+    wanted = args.dtype or (named["dtype"] if study else "auto")
+    named = named | {"dtype": machine.best_dtype(on) if wanted == "auto" else wanted}
+    dtype, folder = getattr(torch, named["dtype"]), None
+    if args.model in shapes.SHAPES:
+        model = shapes.random_model(shapes.SHAPES[args.model], on, dtype)
+        chat = shapes.stand_in_chat()
     else:
-        if study and not name:  # refuse before a download that this machine cannot use
-            resolved = study | {
-                "model": study["model"] | {"dtype": str(dtype).removeprefix("torch.")}
-            }
-            machine.inspect(resolved, {"device": args.device, "model": None})
-        source, revision = machine.source(study or protocol.registered(), name)
-        model = qwen3.load(source, on, dtype, revision)
-        chat = readout.Chat.load(qwen3.locate(source, revision, weights=False))
-    return Reader(model, chat, args.batch_size or machine.batch_size(model))
+        if study and not args.model:  # refuse before a download that this machine cannot use
+            place = location.find(named["id"], named, beside)
+            resolved = replace(study, protocol=study.protocol | {"model": named})
+            machine.inspect(resolved, machine.Placement(place, args.device))
+        else:
+            place = location.find(args.model or DEFAULT_MODEL, named)
+        model = qwen3.load(place.source, on, dtype, place.revision or None)
+        folder = place.folder(weights=False)
+        chat = readout.Chat.load(folder, named["chat"], named["date"])
+    return Opened(Reader(model, chat, args.batch_size or machine.batch_size(model)), folder)
 
 
 def reply_limit(args: argparse.Namespace, study: Protocol) -> int:
     return RANDOM_REPLY if args.model in shapes.SHAPES else int(study["items"]["max_new_tokens"])
 
 
-def benchmark(args: argparse.Namespace) -> Json:
+def benchmark(args: argparse.Namespace) -> Figures:
+    from qwen_lesion.tools import reference
     from qwen_lesion.tools.bench import compare
 
-    reader = open_reader(args, None)
+    reader, folder = open_model(args)
     model, gpu = reader.model, reader.model.device.type == "cuda"
     items = workloads.draw(args.items or (600 if gpu else 36))
     count, sizes = (96, (64, 256)) if gpu else (16, (32,))
-    other, cut = compare.twin(model), workloads.some_lesion(model.config)
+    if folder and model.config.departures():
+        other = reference.load(folder, model.device, model.dtype)
+    else:
+        other = compare.twin(model)
+    cut = workloads.some_lesion(model.config)
     rate = workloads.matmul_rate(model.device, model.dtype)
-    found: Json = machine.describe(model.device) | {
+    found: Figures = {
+        **machine.describe(model.device),
         "model": args.model or DEFAULT_MODEL,
         "dtype": str(model.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
@@ -69,9 +103,11 @@ def benchmark(args: argparse.Namespace) -> Json:
     )
 
     # The protocol whose prompts suit the model comes first, and gives the headline.
-    names = ["quick", "registered"][:: 1 if reader.chat.format == "smollm2" else -1]
-    weights, rows, works = plan.weights(protocol.registered()), dict[tuple[object, ...], Json](), {}
-    found["prompts"] = {}
+    is_qwen3 = model.config.qk_norm and not model.config.departures()
+    names = ["registered", "quick"] if is_qwen3 else ["quick", "registered"]
+    weights = plan.weights(Plan(protocol.registered()))
+    rows: dict[tuple[str, readout.Frame], Timing] = {}
+    works, summaries = {}, {}
     for name in names:
         study = protocol.load(name)
         works[name] = [
@@ -85,23 +121,28 @@ def benchmark(args: argparse.Namespace) -> Json:
                 share = (16, ()) if work.kind == "attribution" else (count, sizes)
                 rows[key] = compare.measure(other, reader, work, cut, *share)
         table = {work.kind: rows[work.kind, work.frame] for work in works[name]}
-        found["prompts"][name] = summary(table, weights, rate)
-        show(name, found["prompts"][name], rate)
+        summaries[name] = summary(table, weights, rate)
+        show(name, summaries[name], rate)
 
     mates = [work.take(work.spread(len(items) if gpu else 48)) for work in works[names[0]][:3]]
     changed = workloads.changed_items(reader, mates, cut, 48 if gpu else 18)
-    agree = all(row["agreement"] >= AGREEMENT[str(kind)] for (kind, _), row in rows.items())
+    agree = all(row["agreement"] >= AGREEMENT[kind] for (kind, _), row in rows.items())
     print(
         f"\n{changed} items differ in any bit among batch sizes 1, 7, 16 and 256 or when shuffled."
     )
     print(f"The two sides {'agree' if agree else 'DISAGREE'}.")
-    headline = {key: found["prompts"][names[0]][key] for key in ("speedup", "ceiling_share")}
-    return found | headline | {"changed_items": changed, "passed": agree and changed == 0}
+    return found | {
+        "prompts": summaries,
+        "speedup": summaries[names[0]]["speedup"],
+        "ceiling_share": summaries[names[0]]["ceiling_share"],
+        "changed_items": changed,
+        "passed": agree and changed == 0,
+    }
 
 
-def summary(table: dict[str, Json], weights: dict[str, float], rate: float) -> Json:
-    def total(key: str) -> float:
-        return float(sum(weights[kind] * row[key] for kind, row in table.items()))
+def summary(table: dict[str, "Timing"], weights: Mapping[str, float], rate: float) -> Summary:
+    def total(key: Literal["flops", "seconds", "baseline_seconds", "best_seconds"]) -> float:
+        return sum(weights[kind] * row[key] for kind, row in table.items())
 
     return {
         "workloads": table,
@@ -111,11 +152,15 @@ def summary(table: dict[str, Json], weights: dict[str, float], rate: float) -> J
     }
 
 
-def show(name: str, found: Json, rate: float) -> None:
+def show(name: str, found: Summary, rate: float) -> None:
     print(f"\nThe {name} protocol's prompts; times are ms an item")
     print("workload     tokens    ours  transformers at 16   at its best  of matmul  agreement")
     for kind, row in found["workloads"].items():
-        ours, theirs, best = (1e3 * row[k] for k in ("seconds", "baseline_seconds", "best_seconds"))
+        ours, theirs, best = (
+            1e3 * row["seconds"],
+            1e3 * row["baseline_seconds"],
+            1e3 * row["best_seconds"],
+        )
         print(
             f"{kind:<12}{row['tokens']:7.1f}{ours:8.2f}{theirs:12.2f} ({theirs / ours:4.1f}×)"
             f"{best:8.2f} ({row['best_batch']:>3}){row['flops'] / row['seconds'] / rate:11.0%}"
@@ -129,34 +174,36 @@ def show(name: str, found: Json, rate: float) -> None:
     )
 
 
-def preflight(args: argparse.Namespace) -> Json:
+def preflight(args: argparse.Namespace) -> Figures:
     """Every kind of pass that a run makes. Without invariance a run is right, only slow."""
-    reader, study = open_reader(args, None), protocol.registered()
-    check, items = (
-        engine.invariance(study, reader),
-        workloads.draw(200 if reader.model.device.type == "cuda" else 4),
-    )
+    reader, study = open_model(args).reader, protocol.registered()
+    invariant, _ = invariance.check(study, reader)
+    items = workloads.draw(200 if reader.model.device.type == "cuda" else 4)
     cut = workloads.some_lesion(reader.model.config)
     for kind in workloads.KINDS:
         work = workloads.workload(kind, study, items, study["items"]["max_new_tokens"])
         workloads.perform(reader, work, cut)
     list(readout.losses(reader, fixtures.paragraphs(), cut))
-    found = machine.describe(reader.model.device) | {"batch_size": reader.batch_size}
+    found: Figures = {**machine.describe(reader.model.device), "batch_size": reader.batch_size}
     if reader.model.device.type == "cuda":
         found["peak_gb"] = round(torch.cuda.max_memory_reserved(reader.model.device) / 1e9, 1)
     print(f"Every kind of pass ran ({found}).")
-    print(f"The batch changes {'no bit' if check['invariant'] else 'THE NUMBERS'} here.")
-    return found | {"passed": check["invariant"]}
+    print(f"The batch changes {'no bit' if invariant else 'THE NUMBERS'} here.")
+    return found | {"passed": invariant}
 
 
-def expect(args: argparse.Namespace) -> Json:
-    study = protocol.load(args.estimate)
-    reader = open_reader(args, study)
-    engine.invariance(study, reader)  # as a run does first; it warms the device up too
-    phases = estimate.estimate(reader, study, reply_limit(args, study))
-    dev = [found for phase, found in phases.items() if phase != "verify"]
-    totals = {"run.py": {key: sum(found[key] for found in dev) for key in ("tokens", "seconds")}}
-    totals["verify.py"] = phases.pop("verify")
+def expect(args: argparse.Namespace) -> Figures:
+    beside = protocol.locate(args.estimate).parent
+    study = Plan.gather(protocol.load(args.estimate), beside)
+    reader = open_model(args, study, beside).reader
+    invariance.check(study.protocol, reader)  # as a run does first; it warms the device up too
+    phases = estimate.estimate(reader, study, reply_limit(args, study.protocol))
+    verifying = phases.pop("verify")
+    running = estimate.Total(
+        tokens=sum(found["tokens"] for found in phases.values()),
+        seconds=sum(found["seconds"] for found in phases.values()),
+    )
+    totals = {"run.py": running, "verify.py": verifying}
     print(f"{'phase':<10}{'tokens':>12}{'minutes':>9}")
     for phase, found in (phases | totals).items():
         print(f"{phase:<10}{found['tokens']:12,.0f}{found['seconds'] / 60:9.1f}")

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 import transformers
 
 from qwen_lesion import qwen3
-from qwen_lesion.prereg import Json
 from qwen_lesion.readout import Reader
 from qwen_lesion.tools import reference
 from qwen_lesion.tools.bench import workloads
@@ -18,8 +17,21 @@ from qwen_lesion.tools.bench.workloads import Workload
 BASELINE_BATCH = 16
 
 
+class Timing(TypedDict):
+    """Of one workload. Tokens, FLOPs and seconds are for one item."""
+
+    items: int
+    tokens: float
+    flops: float
+    seconds: float
+    baseline_seconds: float
+    best_seconds: float
+    best_batch: int
+    agreement: float
+
+
 def twin(model: qwen3.Model) -> Any:
-    """A transformers model on this model's own tensors, so that no second copy is needed."""
+    """A transformers Qwen3 or SmolLM2 on this model's own tensors, with no second copy."""
     c = model.config
     config: Any = transformers.AutoConfig.for_model(
         "qwen3" if c.qk_norm else "llama",
@@ -65,7 +77,7 @@ def baseline(other: Any, reader: Reader, work: Workload, cut: qwen3.Lesion, batc
 
 def measure(
     other: Any, reader: Reader, work: Workload, cut: qwen3.Lesion, count: int, sizes: Sequence[int]
-) -> Json:
+) -> Timing:
     """Seconds an item on both sides. transformers gets `count` items, or at least one batch."""
     on, items = reader.model.device, len(work.questions)
     found, seconds = workloads.timed(on, partial(workloads.perform, reader, work, cut))

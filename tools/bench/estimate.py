@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypedDict
 
 from qwen_lesion import fixtures, readout
-from qwen_lesion.prereg import Json
-from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.readout import Reader
 from qwen_lesion.tools.bench import plan, workloads
 
@@ -17,9 +17,15 @@ class Cost:
     tokens: float  # an item
 
 
-def cost(reader: Reader, protocol: Protocol, kind: str, limit: int) -> Cost:
+class Total(TypedDict):
+    tokens: float
+    seconds: float
+
+
+def cost(reader: Reader, study: Plan, kind: str, limit: int) -> Cost:
     """A line through the times of a small call and of a larger one."""
     on, cut = reader.model.device, workloads.some_lesion(reader.model.config)
+    protocol = study.protocol
     if kind == "fluency":
         texts = fixtures.paragraphs()[
             : min(protocol["fluency"]["paragraphs"], 32 if on.type == "cuda" else 8)
@@ -29,9 +35,10 @@ def cost(reader: Reader, protocol: Protocol, kind: str, limit: int) -> Cost:
             0, spent / len(texts), sum(len(reader.chat.encode(t)) for t in texts) / len(texts)
         )
     many = (600 if on.type == "cuda" else 48) // (2 if kind == "broken" else 1)
-    items = workloads.draw(many if kind == "target" else many // 3)
-    if kind == "target":
-        items = [item for item in items if item.task == protocol["target"]]
+    tasks = [study.target] if kind == "target" else list(study.tasks.values())
+    smallest = min(sum(fixtures.capacity(task).values()) for task in tasks)
+    items = workloads.draw(min(max(many // len(tasks), 3), smallest), tasks=tasks)
+    many = len(items)
     if kind == "broken":
         reader = replace(reader, chat=replace(reader.chat, stop=frozenset()))
         limit = protocol["items"]["max_new_tokens"]
@@ -49,10 +56,10 @@ def cost(reader: Reader, protocol: Protocol, kind: str, limit: int) -> Cost:
     )
 
 
-def estimate(reader: Reader, protocol: Protocol, limit: int) -> dict[str, Json]:
-    calls = plan.plan(protocol)
-    costs = {kind: cost(reader, protocol, kind, limit) for kind in sorted({c.kind for c in calls})}
-    phases: dict[str, Json] = {}
+def estimate(reader: Reader, study: Plan, limit: int) -> dict[str, Total]:
+    calls = plan.plan(study)
+    costs = {kind: cost(reader, study, kind, limit) for kind in sorted({c.kind for c in calls})}
+    phases: dict[str, Total] = {}
     for c in calls:
         phase, each = phases.setdefault(c.phase, {"tokens": 0, "seconds": 0}), costs[c.kind]
         phase["tokens"] += c.count * c.items * each.tokens

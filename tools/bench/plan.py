@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.prereg.design.plan import Plan
 
-# What only the data can decide. The study is taken to run to its end, with a second family.
+# What only the data can decide. The study is taken to run to its end, with a second family
+# and both readout controls.
 CONFIRMATIONS = 4  # a split, before one passes
 BROKEN_SHARE = 0.25  # of the grid's lesions, whose replies then run to the token limit
 
@@ -17,8 +18,8 @@ class Calls:
     items: int  # in each call
 
 
-def plan(protocol: Protocol) -> list[Calls]:
-    p, dev = protocol, protocol["items"]["dev"]
+def plan(study: Plan) -> list[Calls]:
+    p, dev, tasks = study.protocol, study.protocol["items"]["dev"], len(study.tasks)
     splits, screen = len(p["splits"]["seeds"]), p["splits"]["screen"]
     lesions, controls = splits + 1, 2 * p["controls"]["per_family"]
     grid = len(p["grid"]["heads"]) + len(p["grid"]["neurons"])
@@ -34,36 +35,38 @@ def plan(protocol: Protocol) -> list[Calls]:
     def evaluation(phase: str, items: int) -> list[Calls]:
         conditions = 1 + 3 * lesions + controls
         return [
-            Calls(phase, "answers", conditions, 3 * items),
-            Calls(phase, "confidence", conditions, 3 * items),
-            Calls(phase, "history", 4 * lesions, 3 * items),
+            Calls(phase, "answers", conditions, tasks * items),
+            Calls(phase, "confidence", conditions, tasks * items),
+            Calls(phase, "confidence", 2 * (1 + lesions), items),
+            Calls(phase, "history", 4 * lesions, tasks * items),
         ]
 
     return [
-        Calls("pilot", "target", 1, 9 * p["pilot"]["per_stratum"]),
-        Calls("r1", "confidence", 3, dev + subset),
+        Calls("pilot", "target", 1, len(study.target.strata) * p["pilot"]["per_stratum"]),
+        Calls("r1", "confidence", tasks, dev + subset),
         Calls("r1", "answers", 1, dev),
-        Calls("r2", "answers", 1, 2 * dev),
-        Calls("rank", "attribution", 3, dev),
-        *grid_calls("l1", "answers", splits * grid, 3 * screen),
+        Calls("r2", "answers", 1, (tasks - 1) * dev),
+        Calls("rank", "attribution", tasks, dev),
+        *grid_calls("l1", "answers", splits * grid, tasks * screen),
         Calls("l1", "fluency", splits * grid + 1, paragraphs),
         Calls("l1", "target", lesions * CONFIRMATIONS, dev - screen),
-        Calls("l1", "answers", 2 * lesions, dev - screen),
+        Calls("l1", "answers", (tasks - 1) * lesions, dev - screen),
         Calls("l2", "target", 2 * lesions, dev),
         *grid_calls("controls", "target", tries, p["controls"]["screen"]),
         Calls("controls", "target", controls, dev - p["controls"]["screen"]),
-        Calls("probe", "confidence", splits, 3 * dev),
-        Calls("observer", "history", 2 * lesions, 3 * subset),
+        Calls("probe", "confidence", splits, tasks * dev),
+        Calls("observer", "history", 2 * lesions, tasks * subset),
+        Calls("observer", "confidence", 2, dev),
         *evaluation("freeze", p["rehearsal"]["items"]),
         *evaluation("verify", p["rehearsal"]["items"]),
         *evaluation("verify", p["items"]["holdout"]),
     ]
 
 
-def weights(protocol: Protocol) -> dict[str, float]:
+def weights(study: Plan) -> dict[str, float]:
     """Items by workload over the whole study, the verifier's part included."""
     totals: dict[str, float] = {}
-    for calls in plan(protocol):
+    for calls in plan(study):
         kind = "answers" if calls.kind in ("target", "broken") else calls.kind
         totals[kind] = totals.get(kind, 0) + calls.count * calls.items
     return totals

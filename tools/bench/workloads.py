@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from qwen_lesion import fixtures, lesion, qwen3, readout
-from qwen_lesion.fixtures import Item
+from qwen_lesion.fixtures import Item, Task
 from qwen_lesion.prereg.design import prompts
-from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.readout import Frame, Reader, Reply
 
 T = TypeVar("T")
@@ -45,18 +45,18 @@ class Workload:
         return sorted({i * total // count for i in range(count)})
 
 
-def draw(per_task: int, partition: str = "bench") -> list[Item]:
-    return [
-        i for t in fixtures.TASKS for i in fixtures.draw(t, fixtures.mix(t, per_task), 0, partition)
-    ]
+def draw(
+    per_task: int, partition: str = "bench", tasks: Iterable[Task | str] = fixtures.TASKS
+) -> list[Item]:
+    return [i for t in tasks for i in fixtures.draw(t, fixtures.mix(t, per_task), 0, partition)]
 
 
 def workload(kind: str, protocol: Protocol, items: Sequence[Item], limit: int) -> Workload:
     answers = [item.accepted[0] for item in items]
     if kind in ("answers", "attribution"):
-        questions = [prompts.answer_question(item.task, item.problem) for item in items]
+        questions = [item.question for item in items]
         return Workload(kind, prompts.answer_frame(protocol), questions, answers, limit)
-    shown = prompts.history_items(protocol, draw(protocol["history"]["support"], "support"))
+    shown = prompts.history_items(protocol, items)
     history = prompts.history(protocol, [(item, item.accepted[0], True) for item in shown])
     frame = prompts.confidence_frame(protocol, FORMAT, history if kind == "history" else "")
     questions = [prompts.confidence_question(protocol, item.problem) for item in items]
