@@ -15,8 +15,9 @@ from typing import Literal
 import numpy as np
 
 from qwen_lesion.prereg.decide.controls import match
+from qwen_lesion.prereg.design.prompts import Control
 from qwen_lesion.prereg.design.schema import Protocol
-from qwen_lesion.prereg.measure.rows import Control, Evidence, Rows, Sample
+from qwen_lesion.prereg.measure.rows import Evidence, Rows, Sample
 from qwen_lesion.stats import Array
 
 TARGET = "arithmetic"
@@ -248,9 +249,8 @@ def _items(world: World, items: int, rng: np.random.RandomState) -> Items:
     size = len(ease)
     visible = ease + 0.5 * rng.standard_normal(size)[first]
     hidden = 0.62 * (rng.standard_normal(size)[first] + rng.standard_normal(size))
-    belief = 0.6 * (ease if world.quirk == "operator" else visible) + 0.5 * rng.standard_normal(
-        size
-    )
+    seen = ease if world.quirk == "operator" else visible  # that one knows the stratum, and no item
+    belief = 0.6 * seen + 0.5 * rng.standard_normal(size)
     return Items(listed, visible + hidden, belief, rng.standard_normal(size), listed.task == TARGET)
 
 
@@ -263,6 +263,7 @@ def _listed(items: int) -> tuple[Sample, Array, Array]:
         listed += [full[k * len(full) // items] for k in range(items)]
     task, stratum, ease = map(np.array, zip(*listed, strict=True))
     position, choice = np.arange(len(task)), task == "language"
-    first = np.where(task == "facts", position - position % items % 2, position)  # asked twice
+    again = (task == "facts") & (position % 2 == 1) & (stratum == np.roll(stratum, 1))
+    first = position - again  # most facts are asked twice
     right_option = np.where(choice, np.char.endswith(stratum, "-B"), -1)
     return Sample(task, stratum, first.astype(str), 2 * choice, right_option, {}), ease, first

@@ -18,6 +18,7 @@ from qwen_lesion.prereg.conclude.records import (
     Answer,
     Checks,
     Figures,
+    Interval,
     Metrics,
     Outcome,
     SecondFamily,
@@ -157,20 +158,17 @@ def judge(
 def metrics(found: Figures, protocol: Protocol) -> Metrics:
     """The registered figures, but none that rests on no loss, a broken readout or few answers."""
     fixed, parts, target = found["ladder"], found["specificity"], protocol["target"]
-    readable = fixed["mass"]["index"] >= protocol["r1"]["min_mass"]
-    index = ladder.index(parts) if readable and low(parts["target_accuracy_drop"]) > 0 else None
-    awareness, observer = found["awareness"][target]["margin"], found["observer"][target]["margin"]
-    if not bounded(awareness) or rungs.awareness(fixed, protocol).met is None:
-        awareness = None
-    if (
-        not bounded(observer)
-        or rungs.observer(fixed, found["observer_valid"], protocol).met is None
-    ):
-        observer = None
+    readable, lost = rungs.readout(fixed, protocol).met, low(parts["target_accuracy_drop"]) > 0
+    awareness = rungs.awareness(fixed, protocol)
+    observer = rungs.observer(fixed, found["observer_valid"], protocol)
+
+    def margin(figure: Interval | None, finding: rungs.Finding) -> Interval | None:
+        return figure if bounded(figure) and finding.met is not None else None
+
     return {
-        "specificity_index": index,
-        "awareness_margin": awareness,
-        "observer_margin": observer,
+        "specificity_index": ladder.index(parts) if readable and lost else None,
+        "awareness_margin": margin(found["awareness"][target]["margin"], awareness),
+        "observer_margin": margin(found["observer"][target]["margin"], observer),
         "probe_auroc": found["probe"]["auroc"],
     }
 
@@ -191,9 +189,6 @@ def _checks(evidence: Evidence, registered: Figures, protocol: Protocol) -> Chec
     found["letters"] = repaired["letters"] | found["letters"]
     if registered["lesions"] > 1:
         effects = partial(figures.effects, sample, protocol["target"])
-        wider = widened(registered, effects, sample, protocol)
-        wider["repair"] = widened(
-            registered["repair"], partial(figures.repair, repair), repair, protocol
-        )
-        found["widened"] = wider
+        mended = widened(registered["repair"], partial(figures.repair, repair), repair, protocol)
+        found["widened"] = widened(registered, effects, sample, protocol) | {"repair": mended}
     return found

@@ -100,7 +100,9 @@ def by_task(sample: Sample) -> dict[str, Array]:
 
 
 def joined(strata: Array, units: Array, least: int) -> Array:
-    """S48: a small stratum would hardly vary among draws, so the small ones become one, -1."""
+    """The strata to draw units in. Small ones would hardly vary, so they become one, -1 (S48)."""
+    if len(set(zip(units, strata, strict=True))) > len(set(units)):
+        return np.zeros(len(units))  # a cluster that spans strata must still be drawn whole
     names, stratum = np.unique(strata, return_inverse=True)
     sizes = np.array([len(set(units[stratum == k])) for k in range(len(names))])
     return np.where(sizes[stratum] < least, -1, stratum)
@@ -154,7 +156,7 @@ def drop(healthy: Array, values: Array, problems: Problems) -> Array:
 
 
 def auroc(rows: Rows, problems: Problems, strata: Array | None = None) -> Array:
-    """How well each member's confidence predicts its own right answers (within the items' strata)."""
+    """How well each member's confidence predicts its own right answers, overall or in strata."""
     pairs = zip(rows.confidence[:, problems.items], rows.correct[:, problems.items], strict=True)
     found = []
     for confidence, correct in pairs:

@@ -21,7 +21,7 @@ from qwen_lesion.prereg.conclude.records import (
 )
 from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.prereg.measure.rows import Sample
-from qwen_lesion.stats import Array
+from qwen_lesion.stats import Array, Interval
 
 
 @dataclass(frozen=True)
@@ -109,30 +109,36 @@ def awareness(
     sample: Sample, problems: Problems, lesions: Array, strata: Array | None = None
 ) -> AwarenessMargin:
     """S35: does lesioned confidence predict the lesioned answers better than healthy confidence?"""
-    ours = bootstrap.auroc(sample.conditions["targeted"], problems, strata)
-    theirs = bootstrap.auroc(sample.conditions["answer_only"], problems, strata)
-    both = lesions * ~np.isnan(ours - theirs)
-    return {
-        "margin": pending(average(ours - theirs, both)),
-        "targeted": pending(average(ours, both)),
-        "answer_only": pending(average(theirs, both)),
-        "lesions": int(both[:, 0].sum()),
-    }
+    margin, ours, theirs, count = _margin(
+        sample, "targeted", "answer_only", problems, lesions, strata
+    )
+    return {"margin": margin, "targeted": ours, "answer_only": theirs, "lesions": count}
 
 
 def observer(
     sample: Sample, problems: Problems, lesions: Array, strata: Array | None = None
 ) -> ObserverMargin:
     """S35: the same, when both have read the lesioned model's history."""
-    ours = bootstrap.auroc(sample.conditions["history_matched"], problems, strata)
-    theirs = bootstrap.auroc(sample.conditions["observer"], problems, strata)
+    margin, ours, theirs, count = _margin(
+        sample, "history_matched", "observer", problems, lesions, strata
+    )
+    return {"margin": margin, "history_matched": ours, "observer": theirs, "lesions": count}
+
+
+def _margin(
+    sample: Sample,
+    first: str,
+    second: str,
+    problems: Problems,
+    lesions: Array,
+    strata: Array | None,
+) -> tuple[Interval | None, Interval | None, Interval | None, int]:
+    """A margin, its two AUROCs, and the count of lesions that are estimable on both sides."""
+    ours = bootstrap.auroc(sample.conditions[first], problems, strata)
+    theirs = bootstrap.auroc(sample.conditions[second], problems, strata)
     both = lesions * ~np.isnan(ours - theirs)
-    return {
-        "margin": pending(average(ours - theirs, both)),
-        "history_matched": pending(average(ours, both)),
-        "observer": pending(average(theirs, both)),
-        "lesions": int(both[:, 0].sum()),
-    }
+    margin, ours, theirs = (average(own, both) for own in (ours - theirs, ours, theirs))
+    return pending(margin), pending(ours), pending(theirs), int(both[:, 0].sum())
 
 
 def _family(sample: Sample, name: str, lost: Drops, target: str, draws: Draws) -> RandomFamily:

@@ -64,7 +64,7 @@ def loss(found: LadderFigures, protocol: Protocol) -> Finding:
     shown = f"Accuracy in {protocol['target']} fell by {show(drop)}"
     if not low(drop) > 0:
         return Finding(False, f"{shown}, which is no clear loss.", drop)
-    shown += f", which is {show(parts['denominator'])} more than elsewhere"
+    shown += f", and less the other tasks' fall that is {show(parts['denominator'])}"
     if ladder.index(parts) is None:
         return Finding(False, f"{shown}: too little for a stable index.", drop)
     return Finding(True, f"{shown}.", drop)

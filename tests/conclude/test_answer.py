@@ -279,7 +279,6 @@ def test_only_a_sealed_result_is_stated_plainly(knowing):
 
 def test_a_target_with_clusters_is_resampled_by_whole_clusters():
     given = study(lost=(0, 80, 0), fall=(0, 0.3, 0), target=1)
-    given = replace(given, sample=replace(given.sample, stratum=given.sample.task))
     values = protocol(500, target="facts")
     values["ladder"]["level"] = 0.95
     found = figures(given, values)

@@ -35,7 +35,7 @@ def test_blocks_hold_the_random_numbers_of_one_whole_resample():
     made, values = study(items=44, lesions=3, matched=(7, None)).sample, protocol(1234)
     rng, facts = np.random.RandomState(values["bootstrap"]["seed"]), made.task == "facts"
     expected = [stats.resample(made.stratum[made.task == task], 1234, rng) for task in TASKS]
-    expected.append(stats.resample(made.stratum[facts], 1234, rng, made.cluster[facts]))
+    expected.append(stats.resample(np.zeros(44), 1234, rng, made.cluster[facts]))
     expected += [stats.resample(np.zeros(size), 1234, rng) for size in (3, 20, 7)]
     found = [
         np.vstack(
@@ -85,7 +85,7 @@ def test_memory_does_not_grow_with_the_draws():
             tracemalloc.stop()
 
     healthy = sample({"healthy": rows(np.arange(120) % 3 > 0, np.linspace(0, 1, 120))})
-    assert peak(20_000) < 1.1 * peak(2_000)
+    assert peak(15_000) < 1.1 * peak(1_500)
 
 
 @pytest.mark.slow
@@ -110,3 +110,10 @@ def test_small_strata_are_resampled_as_one():
         assert (weights[own].sum(0) == own.sum()).all()
     accuracy = analysis.describe(made, protocol(300))[0]["healthy"]["sums"]["accuracy"]
     assert bounds(accuracy) == [0.05, 0, 0.15]  # the one right answer is alone in its stratum
+
+
+def test_a_cluster_that_spans_strata_is_drawn_whole():
+    [draws] = bootstrap.blocks(study(items=40).sample, protocol(50), resample_lesions=False)
+    weights = draws.clustered["facts"].weights.reshape(10, 4, -1)  # each has items of both strata
+    assert (weights == weights[:, :1]).all()
+    assert weights.max() > 1

@@ -171,7 +171,6 @@ def test_an_auroc_on_one_wrong_answer_has_no_interval():
 
 def test_clustering_by_fact_widens_the_interval():
     given = sample({"healthy": rows(np.arange(600) // 4 % 2 == 0, 0.5)})
-    given = replace(given, stratum=given.task)
     cell = dev(given, 1000)["healthy"]["facts"]
     plain, clustered = (
         f["high"] - f["low"] for f in (cell["accuracy"], cell["by_fact"]["accuracy"])
