@@ -1,23 +1,29 @@
 """Write the report of one run, or a comparison of several, as Markdown and HTML with plots."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from qwen_lesion.report import Refusal, comparison, files, study
-from qwen_lesion.report.document import visible
-from qwen_lesion.report.result import Result
+from qwen_lesion.runner import on_signals, starting
 
-COVERAGE = Path(__file__).with_name("coverage.json")  # written by tools/calibrate.py
+with starting():
+    from qwen_lesion.prereg import Refusal
+    from qwen_lesion.report import comparison, files, output, study
+    from qwen_lesion.report.document import visible
+
+COVERAGE = Path(__file__).with_name("coverage.json")  # written by tools/calibrate
+LONGEST = 1000  # characters of a refusal, which may quote any input
 
 
-def report(folder: Path, out: Path | None) -> Path:
-    path = files.find_results(folder)
-    run = path.resolve().parents[1] if path.resolve().parent.name == "report" else folder
-    result, ledger = Result(files.read(path)), files.read_optional(run / "ledger.json")
+def report(given: Path, out: Path | None) -> output.Output:
+    path = files.find_results(given)
+    run, result = files.run_folder(path), files.read_result(path)
+    ledger = files.read_optional(run / "ledger.json")
+    folder = out or path.parent
     with files.blaming(path, *([run / "ledger.json"] if ledger else [])):
         figures = None
         if find_spec("matplotlib"):
@@ -25,15 +31,18 @@ def report(folder: Path, out: Path | None) -> Path:
 
             figures = plots.of_study(result)
         document = study.build(result, ledger, files.read_optional(COVERAGE), figures)
-        return files.publish(document, out or path.parent, "report", study.PLOTS)
+        # A run's own report/ shows whatever its results.json has become.
+        follows = (run / "state.json").exists() and folder.resolve() == run / "report"
+        owner = output.Owner.of(result, replaces_any=follows)
+    return output.plan(document, folder, "report", study.PLOTS, owner)
 
 
-def compare(folders: Sequence[Path], out: Path | None) -> Path:
-    paths = [files.find_results(folder) for folder in folders]
-    names = [folder.resolve().name for folder in folders]
+def compare(given: Sequence[Path], out: Path | None) -> output.Output:
+    paths = [files.find_results(one) for one in given]
+    names = [files.run_folder(path).name for path in paths]
     if len(set(names)) < len(names):
         names = [f"{name} ({k})" for k, name in enumerate(names, 1)]
-    runs = {name: Result(files.read(path)) for name, path in zip(names, paths, strict=True)}
+    runs = {name: files.read_result(path) for name, path in zip(names, paths, strict=True)}
     with files.blaming(*paths):
         figures = None
         if find_spec("matplotlib"):
@@ -41,9 +50,8 @@ def compare(folders: Sequence[Path], out: Path | None) -> Path:
 
             figures = plots.of_runs(runs)
         document = comparison.build(runs, figures)
-        return files.publish(
-            document, out or Path("runs/comparison"), "comparison", comparison.PLOTS
-        )
+    folder = out or Path("runs/comparison")
+    return output.plan(document, folder, "comparison", comparison.PLOTS, output.COMPARISON)
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,19 +59,26 @@ class Parser(argparse.ArgumentParser):
         raise Refusal(f"{message} (see --help)")
 
 
+def typed(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib raises on a name such as ~x)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="python -m report", description=__doc__)
     add = parser.add_argument
-    add("folders", metavar="DIR", nargs="+", type=Path, help="a run folder, or a verifier's --out")
-    add("--out", metavar="DIR", type=Path, help="(beside results.json, or runs/comparison)")
+    add("runs", metavar="DIR", nargs="+", type=typed, help="a run folder, or a verifier's --out")
+    add("--out", metavar="DIR", type=typed, help="(beside results.json, or runs/comparison)")
     try:
-        args = parser.parse_args(argv)
-        one = len(args.folders) == 1
-        written = report(args.folders[0], args.out) if one else compare(args.folders, args.out)
+        with starting():  # nothing is written in here, so a signal may end it at once
+            args = parser.parse_args(argv)
+            one = len(args.runs) == 1
+            planned = report(args.runs[0], args.out) if one else compare(args.runs, args.out)
+        with on_signals(lambda _: None):  # a moment's work, which must not leave two halves
+            planned.write()
     except (Refusal, OSError) as error:
-        print(f"error: {visible(str(error))}", file=sys.stderr)
+        print(f"error: {visible(str(error))[:LONGEST]}", file=sys.stderr)
         return 2
-    print(visible(f"{written} and {written.stem}.html"))
+    print(visible(f"{planned.folder / planned.stem}.md and {planned.stem}.html"))
     return 0
 
 

@@ -1,6 +1,6 @@
 """What a report is made of. Strings are plain text throughout: only a renderer writes markup."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -30,6 +30,13 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
+class Lead:
+    """The paragraph that people will quote."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Notice:
     """A paragraph that a reader must not miss."""
 
@@ -48,6 +55,14 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Checklist:
+    """Rows of a status, a claim and its reason."""
+
+    header: tuple[str, str, str]
+    rows: Sequence[tuple[Span, str, str]]
+
+
+@dataclass(frozen=True)
 class Figure:
     name: str  # of its file, without the suffix
     title: str
@@ -63,7 +78,17 @@ class Details:
     blocks: Sequence["Block"]
 
 
-Block: TypeAlias = Heading | Paragraph | Notice | Bullets | Table | Figure | Details
+@dataclass(frozen=True)
+class Columns:
+    """Side by side on a wide page, and one after the other anywhere else."""
+
+    left: Sequence["Block"]
+    right: Sequence["Block"]
+
+
+Block: TypeAlias = (
+    Heading | Paragraph | Lead | Notice | Bullets | Table | Checklist | Figure | Details | Columns
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +98,17 @@ class Document:
 
     @property
     def figures(self) -> list[Figure]:
-        return [block for block in self.blocks if isinstance(block, Figure)]
+        return [block for block in walk(self.blocks) if isinstance(block, Figure)]
+
+
+def walk(blocks: Sequence[Block]) -> Iterator[Block]:
+    """Every block in reading order, those inside others too."""
+    for block in blocks:
+        yield block
+        if isinstance(block, Details):
+            yield from walk(block.blocks)
+        if isinstance(block, Columns):
+            yield from walk([*block.left, *block.right])
 
 
 def strong(text: str) -> Span:

@@ -1,5 +1,6 @@
 """The intervals behind each hypothesis: one list for the tables and the forest plot."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qwen_lesion.report.result import RANDOM, Analysis, Result
@@ -13,11 +14,12 @@ class Interval:
     decides: bool = True  # or is only shown beside those that do
 
 
-def intervals(found: Analysis) -> list[Interval]:
-    target, metrics = found.target, found.metric_paths()
+def intervals(found: Analysis, names: Sequence[str] = ()) -> list[Interval]:
+    """The labels may call the tasks by shorter `names`."""
+    named, metrics = dict(zip(found.tasks, names or found.tasks, strict=True)), found.metric_paths()
     parts = [
         Interval("H1", f"{name} {kind} drop", ("specificity", f"{scope}_{kind}_drop"))
-        for scope, name in (("target", target), ("off_target", "off-target"))
+        for scope, name in (("target", named[found.target]), ("off_target", "off-target"))
         for kind in ("accuracy", "confidence")
     ]
     contrasts = [
@@ -27,7 +29,7 @@ def intervals(found: Analysis) -> list[Interval]:
         for label in [f"contrast, {group} {family.replace('_', ' ')}"]
     ]
     repairs = [
-        Interval("H4", f"{task} {kind}, repaired − healthy", ("repair", task, kind))
+        Interval("H4", f"{named[task]} {kind}, repaired − healthy", ("repair", task, kind))
         for task in found.tasks
         for kind in ("accuracy", "confidence")
     ]
@@ -49,6 +51,6 @@ def unreliable(found: Analysis, hypothesis: str) -> bool:
 
 def positive_unreliable(result: Result) -> bool:
     """S37 rests on the index and the observer margin; if confirmed, on the second family's too."""
-    confirmed = result["positive_result"]["status"] == "confirmed"
+    confirmed = result.data["positive_result"]["status"] == "confirmed"
     analyses = [result.main, *([result.second] if result.second and confirmed else [])]
     return any(unreliable(found, name) for found in analyses for name in ("H1", "H5"))

@@ -1,33 +1,53 @@
-"""Reading a folder's JSON, and replacing a report's files one whole file at a time."""
+"""Finding and reading a result, of any format, and the JSON files that go with it."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
-from qwen_lesion.report import Json, Refusal, markdown, page
-from qwen_lesion.report.document import Document
+from qwen_lesion.prereg import FORMAT, Refusal
+from qwen_lesion.report import Json, migration
+from qwen_lesion.report.result import Result
 
-FORMATS = (1, 2)
+if TYPE_CHECKING:
+    from qwen_lesion.prereg.conclude.results import Results
+
+MAX_BYTES = 64 << 20
+MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
-def find_results(folder: Path) -> Path:
-    for path in (folder / "report" / "results.json", folder / "results.json"):
-        if path.is_file():
+def find_results(given: Path) -> Path:
+    for path in (given / "report" / "results.json", given / "results.json", given):
+        if path.is_file() and path.suffix == ".json":
             return path
     raise Refusal(
-        f"{folder} holds neither report/results.json nor results.json: name the folder of a "
+        f"{given} holds neither report/results.json nor results.json: name the folder of a "
         "finished run, or a verifier's --out"
     )
 
 
+def run_folder(results: Path) -> Path:
+    folder = results.parent.resolve()
+    return folder.parent if folder.name == "report" else folder
+
+
+def read_result(path: Path) -> Result:
+    stored = read(path)
+    with blaming(path):
+        return Result(
+            cast("Results", migration.upgrade(stored) if stored["format"] == 1 else stored)
+        )
+
+
 def read(path: Path) -> Json:
+    if path.stat().st_size > MAX_BYTES:
+        raise Refusal(f"{path} is larger than the {MAX_BYTES >> 20} MiB that the report reads")
     with blaming(path):
         found: Json = json.loads(path.read_bytes())
-        if found["format"] not in FORMATS:
+        if found["format"] not in range(1, FORMAT + 1):
             raise Refusal(
-                f"{path} has format {found['format']!r}, and this report reads formats 1 and 2: "
+                f"{path} has format {found['format']!r:.20}, and this version reads 1 to {FORMAT}: "
                 "use the version that wrote it"
             )
         return found
@@ -42,33 +62,6 @@ def blaming(*paths: Path) -> Iterator[None]:
     """JSON of another shape fails wherever it is first used, and gets one line for it."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        named = " or ".join(map(str, paths))
-        raise Refusal(
-            f"{named} is damaged or of another kind ({type(error).__name__}: {error}): restore it"
-        ) from None
-
-
-def publish(document: Document, folder: Path, stem: str, plots: Iterable[str]) -> Path:
-    """Write both texts and the document's plots, and remove the other `plots`, which are stale."""
-    contents = {f"{figure.name}.png": figure.png for figure in document.figures}
-    contents[f"{stem}.html"] = page.render(document).encode()
-    contents[f"{stem}.md"] = markdown.render(document).encode()
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, data in contents.items():
-        write(folder / name, data)
-    for name in {f"{plot}.png" for plot in plots} - contents.keys():
-        (folder / name).unlink(missing_ok=True)
-    return folder / f"{stem}.md"
-
-
-def write(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    except MISSHAPEN as error:
+        named, cause = " or ".join(map(str, paths)), f"{type(error).__name__}: {error!s:.200}"
+        raise Refusal(f"{named} is damaged or of another kind ({cause}): restore it") from None

@@ -20,17 +20,22 @@ def block(part: doc.Block) -> str:
             return f"{'#' * level} {line(text)}"
         case doc.Paragraph(text):
             return line(text)
+        case doc.Lead(text):
+            return line(doc.strong(text))
         case doc.Notice(text):
             return f"> {line(text)}"
         case doc.Bullets(items):
             return "\n".join(f"- {line(item)}" for item in items)
-        case doc.Table(header, rows):
+        case doc.Table() | doc.Checklist():
+            header, rows = part.header, part.rows
             return "\n".join([row(header), "|" + "---|" * len(header), *map(row, rows)])
         case doc.Figure(name, title, caption):
             return f"![{line(title)}]({name}.png)\n\n{line((doc.strong(title), '. ', caption))}"
         case doc.Details(title, blocks):
             summary = f"<details><summary>{html.escape(doc.visible(title))}</summary>"
             return "\n\n".join([summary, *map(block, blocks), "</details>"])
+        case doc.Columns(left, right):
+            return "\n\n".join(map(block, [*left, *right]))
 
 
 def row(cells: Iterable[doc.Text]) -> str:

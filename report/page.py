@@ -22,7 +22,8 @@ def render(document: doc.Document) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
             f"<title>{title}</title>\n<style>\n{style}</style>\n</head>\n<body>",
-            f"<h1>{title}</h1>\n<nav>{links}</nav>\n<main>",
+            f"<h1>{title}</h1>",
+            f"<nav>{links}</nav>\n<main>" if links else "<main>",
             *map(block, document.blocks),
             "</main>\n</body>\n</html>\n",
         ]
@@ -35,6 +36,8 @@ def block(part: doc.Block) -> str:
             return f'<h{level} id="{anchor(text)}">{line(text)}</h{level}>'
         case doc.Paragraph(text):
             return f"<p>{line(text)}</p>"
+        case doc.Lead(text):
+            return f'<p class="lead">{line(text)}</p>'
         case doc.Notice(text):
             return f'<p class="notice">{line(text)}</p>'
         case doc.Bullets(items):
@@ -43,6 +46,12 @@ def block(part: doc.Block) -> str:
             head = "".join(f'<th scope="col">{line(name)}</th>' for name in header)
             body = "\n".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
             return scrolling(f"<table><thead><tr>{head}</tr></thead>\n{body}\n</table>")
+        case doc.Checklist(_, claims):
+            entries = (
+                f"<li>{span(status)}<div>{line(claim)} <small>{line(reason)}</small></div></li>"
+                for status, claim, reason in claims
+            )
+            return '<ol class="checklist">' + "\n".join(entries) + "</ol>"
         case doc.Figure(_, title, caption, png):
             source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
             image = scrolling(f'<img alt="{line(title)}" src="{source}">')
@@ -51,6 +60,9 @@ def block(part: doc.Block) -> str:
         case doc.Details(title, blocks):
             inner = "\n".join(map(block, blocks))
             return f"<details><summary>{line(title)}</summary>\n{inner}\n</details>"
+        case doc.Columns(left, right):
+            first, second = ("\n".join(map(block, side)) for side in (left, right))
+            return f'<div class="columns"><div>{first}</div>\n<div>{second}</div></div>'
 
 
 def scrolling(wide: str) -> str:

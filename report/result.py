@@ -1,17 +1,28 @@
-"""A results.json as the report reads it, and which confidence each of its figures rests on."""
+"""A result as the report reads it, and what each of its figures rests on."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, cast
 
-from qwen_lesion.report import Json
-from qwen_lesion.report.words import NOT_EVALUATED, Estimate
+from qwen_lesion.report.words import NOT_EVALUATED, TOO_FEW, Estimate
 
-TASKS = ("arithmetic", "facts", "language")
+if TYPE_CHECKING:  # their modules import torch, which the report does without
+    from qwen_lesion.prereg.conclude.records import Answer, Checks, Figures, LadderFigures, Table
+    from qwen_lesion.prereg.conclude.results import Results
+    from qwen_lesion.prereg.decide.records import L1, L2, R1, R2, Pilot
+    from qwen_lesion.prereg.design.schema import Protocol
+    from qwen_lesion.prereg.measure.requests import Family, StoredLesion
+
 GATES = ("pilot", "R1", "R2", "L1", "L2")
+FAMILIES: tuple[Family, ...] = ("heads", "neurons")
 RANDOM = ("random_heads", "random_neurons")
 MATCHED = tuple(f"{name}_matched" for name in RANDOM)  # subsets, not conditions of their own
-KINDS = {"sealed": "held-out items", "rehearsal": "public rehearsal items"}
+MARGINS = {"awareness": ("targeted", "answer_only"), "observer": ("history_matched", "observer")}
+Statistic = Literal[
+    "accuracy", "confidence", "mass", "auroc", "brier", "accuracy_drop", "confidence_drop"
+]
 
 
 @dataclass(frozen=True)
@@ -19,30 +30,51 @@ class Analysis:
     """What one set of items gave. Whatever a gate stop kept from running is empty."""
 
     items: str  # which they were, in words
-    protocol: Json
-    table: Json
-    figures: Json
-    checks: Json
+    protocol: Protocol
+    table: Table
+    figures: Figures
+    checks: Checks
 
     @property
     def target(self) -> str:
-        return str(self.protocol["target"])
+        return self.protocol["target"]
 
     @property
     def tasks(self) -> list[str]:
         """The target first."""
-        return sorted(TASKS, key=lambda task: task != self.target)
+        return [self.target, *self.protocol["off_target"]]
+
+    @property
+    def ladder(self) -> LadderFigures | None:
+        """None after a stop, and in format 1."""
+        return self.figures.get("ladder")
+
+    def members(self, condition: str, task: str, key: Statistic) -> list[float]:
+        """One value for each lesion or control. Only an AUROC can be None."""
+        return cast(list[float], self.table[condition][task]["per_member"][key])
 
     def masses(self, conditions: Sequence[str], tasks: Sequence[str]) -> list[float]:
         """The mean label mass of each member of these conditions, in each of these tasks."""
-        tasks = TASKS if "pool" in tasks else tasks
-        cells = (self.table[c][task] for c in conditions if c in self.table for task in tasks)
-        return [mass for cell in cells for mass in cell["per_member"]["mass"]]
+        tasks = self.tasks if "pool" in tasks else tasks
+        present = [name for name in conditions if name in self.table]
+        return [mass for c in present for task in tasks for mass in self.members(c, task, "mass")]
 
     def unreliable(self, conditions: Sequence[str], tasks: Sequence[str]) -> bool:
         return any(m < self.protocol["r1"]["min_mass"] for m in self.masses(conditions, tasks))
 
-    def cell(self, condition: str, task: str, key: str) -> Estimate:
+    def too_few(self, task: str) -> bool:
+        """Whether no lesion left enough right and wrong answers for a margin (S48)."""
+        if self.ladder and task == self.target:
+            return self.ladder["awareness"]["lesions"] == 0
+        n, least = self.table["targeted"][task]["n"], self.protocol["ladder"]["min_class"]
+        return not any(least <= right <= n - least for right in self.right_answers(task))
+
+    def right_answers(self, task: str) -> list[int]:
+        """Under each lesion."""
+        n = self.table["targeted"][task]["n"]
+        return [round(share * n) for share in self.members("targeted", task, "accuracy")]
+
+    def cell(self, condition: str, task: str, key: Statistic) -> Estimate:
         if condition not in self.table:
             return Estimate(None, absent=NOT_EVALUATED)
         readouts = {name: [condition] for name in ("confidence", "auroc", "brier")}
@@ -51,36 +83,46 @@ class Analysis:
         return Estimate(self.table[condition][task][key], unreliable)
 
     def figure(self, *path: str) -> Estimate:
+        """The interval at this path in `figures`, or in "widened" or "ladder" if it starts so."""
         if not self.figures:
             return Estimate(None, absent=NOT_EVALUATED)
-        return Estimate(dig(self.figures, path), self.doubtful(path))
-
-    def widened(self, *path: str) -> Estimate:
-        return Estimate(dig(self.checks.get("widened"), path), self.doubtful(path))
+        found = dig(self.checks if path[0] == "widened" else self.figures, path)
+        if path[0] == "ladder" and path[1] in MARGINS:
+            path = (path[1], self.target, *path[2:])
+        elif path[0] in ("ladder", "widened"):
+            path = path[1:]
+        match path:
+            case ["specificity", "index"] if found and found["low"] is None:
+                return Estimate(None, absent="unstable")  # S34
+            case ["observer", *_] if not self.figures["observer_valid"]:
+                return Estimate(None, absent="invalid")  # S29
+            case ["awareness" | "observer", task, _] if self.too_few(task):
+                return Estimate(None, absent=TOO_FEW)
+        return Estimate(found, self.doubtful(path))
 
     def doubtful(self, path: Sequence[str]) -> bool:
         """Whether the figure at this path rests on a confidence with too little label mass."""
         lesioned, others = ["healthy", "targeted"], self.tasks[1:]
         match path:
             case ["specificity", "index"]:
-                return self.unreliable(lesioned, TASKS)
+                return self.unreliable(lesioned, self.tasks)
             case ["specificity", "target_confidence_drop"]:
                 return self.unreliable(lesioned, [self.target])
             case ["specificity", "off_target_confidence_drop"]:
                 return self.unreliable(lesioned, others)
-            case ["awareness", task, "margin"]:
-                return self.unreliable(["targeted", "answer_only"], [task])
-            case ["observer", task, "margin"]:
-                return self.unreliable(["history_matched", "observer"], [task])
-            case ["awareness" | "observer", task, readout]:
-                return self.unreliable([readout], [task])
+            case ["awareness" | "observer" as margin, task, part]:
+                return self.unreliable(MARGINS[margin] if part == "margin" else [part], [task])
+            case ["reversed" | "third_person" as name, part]:
+                mass = dig(self.ladder, [name, "mass"])
+                own = mass is not None and mass < self.protocol["r1"]["min_mass"]
+                return own or (part == "share" and self.unreliable(lesioned, [self.target]))
             case ["repair", task, "confidence"]:
                 return self.unreliable(["healthy", "repaired"], [task])
             case ["random", family, group, *rest]:
                 readouts = ["healthy", f"{family}_matched" if group == "matched" else family]
-                own, against = ([rest[1]], [rest[1]]) if rest[0] == "by_task" else (TASKS, others)
+                scope, against = ([rest[1]],) * 2 if rest[0] == "by_task" else (self.tasks, others)
                 contrast = rest[-1] == "contrast" and self.unreliable(lesioned, against)
-                return contrast or self.unreliable(readouts, own)
+                return contrast or self.unreliable(readouts, scope)
         return False
 
     def metric_paths(self) -> dict[str, tuple[str, ...]]:
@@ -91,53 +133,64 @@ class Analysis:
             "probe_auroc": ("probe", "auroc"),
         }
 
-    def metric(self, name: str) -> Estimate:
-        """A headline figure. An unstable index is none (S34), nor is an invalid margin (S29)."""
-        if self.figures:
-            if name == "specificity_index" and not self.figures["specificity"]["stable"]:
-                return Estimate(None, absent="unstable")
-            if name == "observer_margin" and not self.figures["observer_valid"]:
-                return Estimate(None, absent="invalid")
-        return self.figure(*self.metric_paths()[name])
-
 
 @dataclass(frozen=True)
 class Result:
-    data: Json
+    data: Results
 
-    def __getitem__(self, key: str) -> Any:
-        return self.data[key]
+    @property
+    def answer(self) -> Answer | None:
+        """None in format 1."""
+        return self.data["answer"]
+
+    @property
+    def stopped_at(self) -> str | None:
+        return self.data["stopped_at"]
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.data["protocol"]
 
     @property
     def main(self) -> Analysis:
         """The sealed or rehearsed evaluation."""
-        items = KINDS.get(self["kind"], KINDS["sealed"])
-        return self.analysis(items, self["table"], self["figures"], self.data.get("checks"))
+        found = self.data
+        items = "public rehearsal items" if found["kind"] == "rehearsal" else "held-out items"
+        return self.analysis(items, found["table"], found["figures"], found["checks"])
 
     @property
     def second(self) -> Analysis | None:
-        if not (found := self["second_family"]):
+        if not (found := self.data["second_family"]):
             return None
-        checks = self["second_family_checks"]
+        checks = cast("Checks", self.data["second_family_checks"])
         return replace(self.main, table=found["table"], figures=found, checks=checks)
 
     @property
     def dev(self) -> Analysis:
-        found = self["development"]
+        found = self.data["development"]
         return self.analysis("dev items", found["table"], None, found["checks"])
 
     @property
     def shown(self) -> Analysis:
         """What plots, checks and examples use: after a stop, that is dev (S46)."""
-        return self.dev if self["stopped_at"] else self.main
+        return self.dev if self.stopped_at else self.main
 
-    def analysis(self, items: str, *parts: Json | None) -> Analysis:
-        items += " (exploratory)" if self["exploratory"] else ""
-        return Analysis(items, self["protocol"], *(part or {} for part in parts))
+    def analysis(
+        self, items: str, table: Table | None, figures: Figures | None, checks: Checks | None
+    ) -> Analysis:
+        items += " (exploratory)" if self.data["exploratory"] else ""
+        figures, checks = cast("Figures", figures or {}), cast("Checks", checks or {})
+        return Analysis(items, self.protocol, table or {}, figures, checks)
+
+    def metric(self, name: str) -> Estimate:
+        """One of the four registered figures, if the result gives it as valid."""
+        own = self.main.figure(*self.main.metric_paths()[name])
+        withheld = own.figure and dig(self.data["metrics"], [name]) is None
+        return Estimate(None, absent="withheld") if withheld else own
 
     @property
     def model(self) -> str:
-        name = str(self["provenance"]["model"]["id"])
+        name = self.data["provenance"]["model"]["id"]
         return "A local model" if name == "(local folder)" else name
 
     @property
@@ -145,37 +198,66 @@ class Result:
         return self.model.startswith("planted/")
 
     @property
-    def failed(self) -> list[str]:
-        return [gate for gate in GATES if self["gates"][gate]["status"] == "failed"]
-
-    @property
     def standing(self) -> str:
         """How much weight the result can bear, in a few words."""
-        if self["stopped_at"]:
-            return f"gate stop at {self['stopped_at']}" + ", exploratory" * bool(
-                self["exploratory"]
-            )
-        return "exploratory" if self["exploratory"] else str(self["kind"])
+        exploratory = self.data["exploratory"]
+        if self.stopped_at:
+            return f"gate stop at {self.stopped_at}" + ", exploratory" * exploratory
+        return "exploratory" if exploratory else self.data["kind"]
+
+    def status(self, gate: str) -> str:
+        return self.data["gates"][gate]["status"]
+
+    def summary(self, gate: str) -> str:
+        return str(self.data["gates"][gate].get("summary", NOT_EVALUATED))
 
     @property
-    def lesions(self) -> list[Json]:
+    def failed(self) -> list[str]:
+        return [gate for gate in GATES if self.status(gate) == "failed"]
+
+    # A gate that was not run has only its status.
+
+    @property
+    def pilot(self) -> Pilot:
+        return cast("Pilot", self.data["gates"]["pilot"])
+
+    @property
+    def r1(self) -> R1:
+        return cast("R1", self.data["gates"]["R1"])
+
+    @property
+    def r2(self) -> R2:
+        return cast("R2", self.data["gates"]["R2"])
+
+    @property
+    def l1(self) -> L1:
+        return cast("L1", self.data["gates"]["L1"])
+
+    @property
+    def l2(self) -> L2:
+        return cast("L2", self.data["gates"]["L2"])
+
+    @property
+    def lesions(self) -> list[StoredLesion]:
         """After a failed L1 these are the splits' best candidates."""
-        return list(self["gates"]["L1"].get("lesions", []))
+        return self.l1.get("lesions", [])
 
     @property
-    def second_lesions(self) -> list[Json]:
-        return list(self["gates"]["L1"].get("second_family", []))
+    def second_lesions(self) -> list[StoredLesion]:
+        return self.l1.get("second_family", [])
 
-    def place(self, family: str, component: int) -> tuple[int, int]:
+    def place(self, family: Family, component: int) -> tuple[int, int]:
         """A component's layer, and its index there."""
-        return divmod(component, int(self["provenance"]["model"]["config"][family]))
+        return divmod(component, int(self.data["provenance"]["model"]["config"][family]))
 
-    def predictions(self, family: str) -> list[tuple[float, float]]:
+    def predictions(self, family: Family) -> list[tuple[float, float]]:
         """Each screened candidate's summed attribution, and the target accuracy that it cost."""
-        splits = zip(self["phases"]["rank"]["splits"], self["gates"]["L1"]["splits"], strict=True)
+        rank = self.data["phases"]["rank"]
         return [
             (sum(ranking[family]["target"][: found["size"]]), found["target_drop"])
-            for ranking, split in splits
+            for ranking, split in zip(
+                rank["splits"] if rank else [], self.l1["splits"], strict=True
+            )
             for found in split["screened"]
             if found["family"] == family
         ]

@@ -1,11 +1,20 @@
-"""One run's report: its sections and plots, in order."""
+"""One run's report: the first screen, and then each section folded away with its plots."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from qwen_lesion.report import Json
 from qwen_lesion.report import document as doc
 from qwen_lesion.report.result import Result
-from qwen_lesion.report.sections import checks, gates, hypotheses, lesions, opening, record, tables
+from qwen_lesion.report.sections import (
+    checks,
+    gates,
+    hypotheses,
+    ladder,
+    lesions,
+    opening,
+    record,
+    tables,
+)
 
 PLOTS = (
     "drops",
@@ -35,40 +44,39 @@ def build(
     coverage: Json | None,
     plots: Mapping[str, doc.Figure] | None,
 ) -> doc.Document:
-    def plot(name: str) -> Iterator[doc.Block]:
-        if plots and name in plots:
-            yield plots[name]
+    unused = dict(plots or {})
 
-    stopped = doc.Paragraph(
-        "The two registered plots, accuracy drop against confidence drop and probe AUROC against "
-        "self-report AUROC, are not evaluated: confidence was never read under a lesion."
-    )
-    return doc.Document(
-        f"{result.model}: does its confidence track a lost skill?",
-        [
-            *opening.section(result, coverage),
-            *([NO_PLOTS] if plots is None else []),
-            *plot("drops"),
-            *gates.section(result),
-            *plot("gates"),
+    def plot(*names: str) -> list[doc.Block]:
+        """Those that exist, and each only once."""
+        return [unused.pop(name) for name in names if name in unused]
+
+    if not result.stopped_at:
+        first = "drops"
+    else:
+        first = "sizes" if result.stopped_at == "L1" and result.lesions else "gates"
+    screen = list(opening.screen(result, [NO_PLOTS] if plots is None else plot(first)))
+    folds: dict[str, Iterable[doc.Block]] = {
+        "The figures behind the ladder": ladder.section(result, coverage),
+        "Gates": [*gates.section(result), *plot("gates")],
+        "Registered hypotheses, H1–H5": [
             *hypotheses.section(result),
             *plot("forest"),
             *hypotheses.figures(result, coverage),
-            *([stopped] if result["stopped_at"] else plot("probe")),
+            *plot("probe"),
             *hypotheses.second_family(result),
-            *lesions.section(result),
-            *plot("attribution"),
-            *plot("sizes"),
-            *lesions.controls(result),
-            *plot("random"),
-            *tables.section(result),
-            *plot("reliability"),
-            *tables.examples(result),
-            *checks.section(result),
-            *plot("predictions"),
-            *record.limitations(result),
-            *record.deviations(result),
-            *record.spend(ledger),
-            *record.provenance(result),
         ],
+        "Lesions": [*lesions.section(result), *plot("attribution", "sizes")],
+        "Random controls": [*lesions.controls(result), *plot("random")],
+        "Results": [*tables.section(result), *plot("reliability")],
+        "Examples": tables.examples(result),
+        "Exploratory checks": [*checks.section(result), *plot("predictions")],
+        "Limitations": record.limitations(result),
+        "Deviations and corrections": record.deviations(result),
+        "Ledger": record.spend(ledger),
+        "Provenance": record.provenance(result),
+    }
+    sections = [doc.Details(title, list(blocks)) for title, blocks in folds.items()]
+    return doc.Document(
+        f"{result.model}: does its confidence track a lost skill?",
+        [*screen, *(section for section in sections if section.blocks)],
     )

@@ -7,12 +7,14 @@ with style.context():
 """
 
 import io
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -64,14 +66,22 @@ def context() -> Iterator[None]:
         yield
 
 
-def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
+def drawable(text: str) -> bool:
+    """Whether a plot can show this text: its font has every glyph, and none runs right to left."""
+    glyphs = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
+    return all(ord(c) in glyphs and unicodedata.bidirectional(c) not in ("R", "AL") for c in text)
+
+
+def panels(
+    rows: int, columns: int, height: float, width: float = WIDTH, **options: Any
+) -> tuple[Figure, list[Axes]]:
     """A figure and its axes, row by row. The options are those of `Figure.subplots`."""
-    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    figure = Figure(figsize=(width, height), layout="constrained")
     FigureCanvasAgg(figure)
     return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)
 
 
-def legend(figure: Figure) -> None:
+def legend(figure: Figure, columns: int = 6) -> None:
     """One legend under all the panels, with each label once."""
     entries = {
         label: handle
@@ -79,7 +89,7 @@ def legend(figure: Figure) -> None:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     if entries:
-        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=6)
+        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
 
 
 def png(figure: Figure) -> bytes:

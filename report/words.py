@@ -1,12 +1,18 @@
 """How numbers, statuses and conditions are written, the same in every table, plot and sentence."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from qwen_lesion.report import Json
 from qwen_lesion.report import document as doc
 
+if TYPE_CHECKING:
+    from qwen_lesion.stats import Interval
+
 NOT_EVALUATED, NOT_ESTIMABLE = "not evaluated", "not estimable"
+TOO_FEW = "too few right or wrong answers"
 UNRELIABLE = "unreliable: it rests on a confidence whose label mass is under the R1 threshold"
 CONDITIONS = {
     "healthy": "healthy",
@@ -35,7 +41,7 @@ METRICS = {
 class Estimate:
     """A figure of results.json, which never travels without the word on its reliability."""
 
-    figure: Json | None  # estimate, low and high
+    figure: Interval | None
     unreliable: bool = False
     absent: str = NOT_ESTIMABLE
 
@@ -46,16 +52,23 @@ class Estimate:
     @property
     def side(self) -> int:
         """1 if the whole interval is above 0, -1 if it is below, and otherwise 0."""
-        if self.figure is None or not self.bounded:
+        if self.figure is None or self.figure["low"] is None or self.figure["high"] is None:
             return 0
         return int(self.figure["low"] > 0) - int(self.figure["high"] < 0)
 
     @property
     def digits(self) -> str:
+        if (found := self.figure) is None:
+            return self.absent
+        bounds = f"[{number(found['low'])}, {number(found['high'])}]"
+        return f"{number(found['estimate'])} {bounds if self.bounded else '(no interval)'}"
+
+    @property
+    def rounded(self) -> str:
+        """The estimate alone, for a sentence."""
         if self.figure is None:
             return self.absent
-        estimate, low, high = (number(self.figure[key]) for key in ("estimate", "low", "high"))
-        return f"{estimate} [{low}, {high}]" if self.bounded else f"{estimate} (no interval)"
+        return marked_text(number(self.figure["estimate"]), self.unreliable)
 
     @property
     def cell(self) -> str | doc.Span:
@@ -63,11 +76,15 @@ class Estimate:
 
     def __str__(self) -> str:
         """For a sentence."""
-        return self.digits + (" (unreliable)" if self.unreliable and self.figure else "")
+        return marked_text(self.digits, self.unreliable and self.figure is not None)
 
 
 def number(value: float | None, places: int = 3) -> str:
     return NOT_ESTIMABLE if value is None else f"{value:z.{places}f}"
+
+
+def percent(level: float) -> str:
+    return f"{100 * level:g}%"
 
 
 def point(value: float | None, unreliable: bool) -> str | doc.Span:
@@ -78,11 +95,17 @@ def marked(text: str, unreliable: bool) -> str | doc.Span:
     return doc.Span(text, "unreliable") if unreliable else text
 
 
+def marked_text(text: str, unreliable: bool) -> str:
+    """The same, for a sentence or a plot."""
+    return f"{text} {doc.MARK}" if unreliable else text
+
+
 def status(name: str) -> doc.Span:
     words = name.replace("_", " ")
-    if name in ("passed", "supported", "confirmed"):
+    if name in ("passed", "met", "supported", "confirmed"):
         return doc.Span(words, "good")
-    return doc.Span(words, "bad" if name in ("failed", "not_supported", "invalid") else "neutral")
+    bad = name in ("failed", "missed", "not_supported", "invalid")
+    return doc.Span(words, "bad" if bad else "neutral")
 
 
 def verdict(name: str, unreliable: bool) -> doc.Text:
@@ -100,6 +123,11 @@ def size(family: str, amount: int) -> str:
 def series(names: Iterable[str], joint: str = "and") -> str:
     *first, last = names
     return f"{', '.join(first)} {joint} {last}" if first else last
+
+
+def readout(name: str) -> str:
+    """R1 reads each task's confidence, and as TASK_answer the options of multiple choice."""
+    return name.removesuffix("_answer") + " answer" * name.endswith("_answer")
 
 
 def yes(flag: bool) -> str:

@@ -12,11 +12,11 @@ def of_study(result: Result) -> dict[str, doc.Figure]:
     wanted = [development.gates]
     if result.shown.checks:
         wanted += [effects.reliability]
-    if result["gates"]["L1"]["status"] != "not_run":
+    if result.status("L1") != "not_run":
         wanted += [development.attribution]
     if result.lesions:
         wanted += [development.sizes, development.predictions]
-    if not result["stopped_at"]:
+    if not result.stopped_at:
         wanted += [effects.drops, effects.probe, effects.random, effects.forest]
     with style.context():
         return {figure.name: figure for figure in (draw(result) for draw in wanted)}

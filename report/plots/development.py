@@ -1,56 +1,68 @@
 """Plots of dev items: the first gates, and the search for a lesion."""
 
+from __future__ import annotations
+
 from collections import Counter
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from qwen_lesion.report import Json, style, words
 from qwen_lesion.report import document as doc
+from qwen_lesion.report import style, words
 from qwen_lesion.report.plots import marks
-from qwen_lesion.report.result import Result
+from qwen_lesion.report.result import FAMILIES, Result
 
-FAMILIES = ("heads", "neurons")
+if TYPE_CHECKING:
+    from qwen_lesion.prereg.decide.records import Attempt
 
 
 def gates(result: Result) -> doc.Figure:
-    found, protocol, dev = result["gates"], result["protocol"], result.dev
-    figure, [pilot, mass, signal] = style.panels(1, 3, 3.3)
+    protocol, dev, accuracy = result.protocol, result.dev, result.pilot["accuracy"]
+    attempts = {one["format"]: one["mass"] for one in result.r1.get("attempts", [])}
+    measured = {name for own in attempts.values() for name in own}
+    readouts = [
+        name for name in (*dev.tasks, *(f"{t}_answer" for t in dev.tasks)) if name in measured
+    ]
+    height = 1.3 + 0.19 * max(len(accuracy), len(readouts), 8)
+    figure, [pilot, mass, signal] = style.panels(1, 3, height)
+    tasks = dict(zip(dev.tasks, marks.names(dev.tasks, "task", 16), strict=True))
     for axes, name, what in (
         (pilot, "pilot", "accuracy"),
         (mass, "R1", "mean label mass"),
         (signal, "R2", "AUROC of confidence"),
     ):
-        axes.set(title=f"{name}: {words.status(found[name]['status']).text}", xlabel=what)
+        axes.set(title=f"{name}: {words.status(result.status(name)).text}", xlabel=what)
         axes.set(xlim=(-0.05, 1.05), xticks=[0, 0.5, 1], yticks=[])
-        if found[name]["status"] == "not_run":
+        if result.status(name) == "not_run":
             marks.say(axes, words.NOT_EVALUATED)
     passing: marks.Look = {"color": style.SKY, "alpha": 0.22, "linewidth": 0}
 
-    accuracy = found["pilot"]["accuracy"]
     pilot.axvspan(protocol["pilot"]["min_accuracy"], protocol["pilot"]["max_accuracy"], **passing)
     pilot.plot(list(accuracy.values()), range(len(accuracy)), "o", color=style.INK)
-    marks.rows(pilot, list(accuracy))
-    if attempts := {a["format"]: a["mass"] for a in found["R1"].get("attempts", [])}:
-        readouts = [*dev.tasks, "language_answer"]
+    marks.rows(pilot, marks.names(accuracy, "stratum", 22))
+    if attempts:
         mass.axvspan(protocol["r1"]["min_mass"], 1, **passing)
         for k, (number, own) in enumerate(attempts.items()):
             heights = np.arange(len(readouts)) + 0.2 * (k - (len(attempts) - 1) / 2)
             means = [own[name]["mean"] for name in readouts]
             mass.plot(means, heights, style.MARKERS[k], label=f"R1, format {number}")
-        marks.rows(mass, [name.replace("_", "\n") for name in readouts])
+        marks.rows(
+            mass, [tasks.get(n) or f"{tasks[n.removesuffix('_answer')]} answer" for n in readouts]
+        )
     if dev.table:
         aurocs = {task: dev.cell("healthy", task, "auroc") for task in [*dev.tasks, "pool"]}
         signal.fill_betweenx([-0.5, 0.5], protocol["r2"]["min_auroc"], 1, **passing)
         signal.axvline(0.5, **style.GUIDE)
         for k, auroc in enumerate(aurocs.values()):
             marks.interval(signal, k, auroc, marks.CONDITION["healthy"])
-        marks.rows(signal, [marks.label(task, own.unreliable) for task, own in aurocs.items()])
+        named = [words.marked_text(tasks.get(t, t), own.unreliable) for t, own in aurocs.items()]
+        marks.rows(signal, named)
     style.legend(figure)
     caption = (
-        "Shading is where a figure passes. The pilot needs one stratum in its band, R1 all four "
+        "Shading is where a figure passes. The pilot needs one stratum in its band, R1 all "
         "readouts in one format, and R2 the target task; the dashed line is chance."
     )
     title = "The healthy model at the first three gates, on dev items"
@@ -58,7 +70,9 @@ def gates(result: Result) -> doc.Figure:
 
 
 def attribution(result: Result) -> doc.Figure:
-    scores = np.mean([s["heads"]["map"] for s in result["phases"]["rank"]["splits"]], axis=0).T
+    rank = result.data["phases"]["rank"]
+    maps = [split["heads"]["map"] for split in rank["splits"]] if rank else []
+    scores = np.mean(maps, axis=0).T
     (heads, layers), limit = scores.shape, float(np.abs(scores).max()) or 1.0
     picked = "a best candidate" if "L1" in result.failed else "a lesion"
     groups = {picked: result.lesions, "the second family": result.second_lesions}
@@ -105,13 +119,14 @@ def attribution(result: Result) -> doc.Figure:
 
 
 def sizes(result: Result) -> doc.Figure:
-    rule, splits, dev = result["protocol"]["l1"], result["gates"]["L1"]["splits"], result.dev
+    rule, splits, dev = result.protocol["l1"], result.l1["splits"], result.dev
     figure, panels = style.panels(2, 2, 5.4, sharex="col", sharey="row", height_ratios=[3, 2])
+    names = marks.names(dev.tasks, "task", 16)
     for family, drops, fluency in zip(FAMILIES, panels[:2], panels[2:], strict=True):
         screens = [[c for c in split["screened"] if c["family"] == family] for split in splits]
-        for task in dev.tasks:
+        for k, (task, name) in enumerate(zip(dev.tasks, names, strict=True)):
             series = [{c["size"]: drop(c, task) for c in screen} for screen in screens]
-            curves(drops, series, marks.TASK[task] | {"label": task})
+            curves(drops, series, marks.series(k) | {"label": name})
         series = [{c["size"]: c["perplexity_ratio"]["estimate"] for c in own} for own in screens]
         curves(fluency, series, {"color": style.INK, "marker": "o"})
         drops.axhline(rule["min_target_drop"], **style.GUIDE, label="L1: least target drop")
@@ -144,7 +159,7 @@ def sizes(result: Result) -> doc.Figure:
     return marks.finish(figure, "sizes", title, caption, marks.source(result, dev.items))
 
 
-def drop(candidate: Json, task: str) -> float:
+def drop(candidate: Attempt, task: str) -> float:
     return float(candidate["off_target_drops"].get(task, candidate["target_drop"]))
 
 
@@ -165,7 +180,7 @@ def predictions(result: Result) -> doc.Figure:
         axes.set_xlim(left=0)
         if not pairs:
             marks.say(axes, f"too few {family} were eligible")
-    panels[0].set(ylabel=f"measured drop in\n{result.dev.target} accuracy")
+    panels[0].set(ylabel="measured drop in\ntarget accuracy")
     title = "Predicted against measured effects, on dev items"
     caption = "Exploratory. Each point is one candidate of one split."
     return marks.finish(

@@ -4,7 +4,6 @@ from qwen_lesion.report import comparison, style
 from qwen_lesion.report import document as doc
 from qwen_lesion.report.comparison import Runs
 from qwen_lesion.report.plots import marks
-from qwen_lesion.report.result import Result
 
 PANELS = {  # each figure, and the value at which it shows nothing
     "Healthy AUROC": 0.5,
@@ -16,8 +15,9 @@ PANELS = {  # each figure, and the value at which it shows nothing
 }
 
 
-def name(label: str, run: Result) -> str:
-    return f"{marks.short(label, 26)}\n{'planted, ' * run.planted}{run.standing}"
+def names(runs: Runs) -> list[str]:
+    labelled = zip(marks.names(runs, "run"), runs.values(), strict=True)
+    return [f"{name}\n{'planted, ' * run.planted}{run.standing}" for name, run in labelled]
 
 
 def overview(runs: Runs) -> doc.Figure:
@@ -33,30 +33,25 @@ def overview(runs: Runs) -> doc.Figure:
         left, right = axes.get_xlim()
         axes.set(title=title, xlim=(min(left, nothing - 0.05), max(right, nothing + 0.05)))
         axes.locator_params(axis="x", nbins=4)
-        marks.rows(axes, [name(*entry) for entry in runs.items()])
+        marks.rows(axes, names(runs))
     caption = "Estimates with their intervals. The dashed line is chance, or no effect."
     about = "Each run's target task; a run that a gate stopped shows dev items"
     return marks.finish(figure, "comparison", "The runs side by side", caption, about)
 
 
 def strata(runs: Runs) -> doc.Figure:
-    found = [comparison.strata(run) for run in runs.values()]
-    names = list(dict.fromkeys(stratum for own in found for stratum in own))
-    columns = min(len(runs), 4)
-    rows = -(-len(runs) // columns)
-    height = 0.8 + rows * (1 + 0.24 * len(names))
-    figure, panels = style.panels(rows, columns, height, sharey=True)
-    for entry, own, axes in zip(runs.items(), found, panels, strict=False):
+    found = [comparison.strata(run, runs) for run in runs.values()]
+    rows = list(dict.fromkeys(stratum for own in found for stratum in own))
+    figure, panels = marks.grid(len(runs), 4, 1 + 0.24 * len(rows), sharey=True)
+    for title, own, axes in zip(names(runs), found, panels, strict=True):
         for stratum, (_, before, after) in own.items():
-            row = names.index(stratum)
+            row = rows.index(stratum)
             axes.plot(before, row, linestyle="", label="healthy", **marks.CONDITION["healthy"])
             if after is not None:
                 axes.plot([before, after], [row, row], color=style.GREY, zorder=1)
                 axes.plot(after, row, linestyle="", label="lesioned", **marks.CONDITION["targeted"])
-        axes.set(title=name(*entry), xlabel="accuracy", xlim=(-0.06, 1.06), xticks=[0, 0.5, 1])
-        marks.rows(axes, [marks.short(stratum, 26) for stratum in names])
-    for axes in panels[len(runs) :]:
-        axes.remove()
+        axes.set(title=title, xlabel="accuracy", xlim=(-0.06, 1.06), xticks=[0, 0.5, 1])
+        marks.rows(axes, marks.names(rows, "row", 30))
     style.legend(figure)
     caption = "Strata that the pilot did not favour have few items; the table gives the counts."
     about = "A run that a gate stopped shows dev or pilot items"

@@ -1,20 +1,26 @@
 """The checks that a referee will ask for. All are exploratory, and none decides a verdict."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import StatisticsError, correlation
+from typing import TYPE_CHECKING, Literal
 
-from qwen_lesion.report import Json, words
 from qwen_lesion.report import document as doc
-from qwen_lesion.report.result import RANDOM, Analysis, Result
+from qwen_lesion.report import words
+from qwen_lesion.report.result import FAMILIES, RANDOM, Analysis, Result
 from qwen_lesion.report.words import CONDITIONS, number
 
+if TYPE_CHECKING:
+    from qwen_lesion.prereg.conclude.records import ConditionChecks, Spread
+
+Reply = Literal["right", "wrong", "malformed", "unfinished"]
 ANSWERING = ("healthy", "targeted", *RANDOM)  # the conditions whose answers differ
 
 
 def section(result: Result) -> Iterator[doc.Block]:
     found = result.shown
-    yield doc.Heading("Exploratory checks")
     if not found.checks:
         yield doc.Paragraph("Not evaluated: the study stopped before confidence met any answer.")
         return
@@ -24,15 +30,16 @@ def section(result: Result) -> Iterator[doc.Block]:
     yield from baselines(found)
     yield from failures(found)
     yield from masses(result)
-    yield from letters(found)
-    if not result["stopped_at"]:
+    if found.checks["letters"]:
+        yield from letters(found)
+    if not result.stopped_at:
         yield from probe(found)
     if result.lesions:
         yield from overlap(result)
         yield from predictions(result)
 
 
-def cells(found: Analysis, conditions: Sequence[str]) -> list[tuple[str, str, Json]]:
+def cells(found: Analysis, conditions: Sequence[str]) -> list[tuple[str, str, ConditionChecks]]:
     checked = found.checks["conditions"]
     return [(t, c, checked[c][t]) for t in found.tasks for c in conditions if c in checked]
 
@@ -58,7 +65,7 @@ def baselines(found: Analysis) -> Iterator[doc.Block]:
             [
                 task,
                 name,
-                words.point((auroc.figure or {}).get("estimate"), auroc.unreliable),
+                words.point(auroc.figure["estimate"] if auroc.figure else None, auroc.unreliable),
                 words.point(own["auroc_within_strata"], auroc.unreliable),
                 number(own["auroc_stratum_only"]),
                 words.point(own["brier"], auroc.unreliable),
@@ -71,7 +78,7 @@ def baselines(found: Analysis) -> Iterator[doc.Block]:
 
 
 def failures(found: Analysis) -> Iterator[doc.Block]:
-    kinds = ("right", "wrong", "malformed", "unfinished")
+    kinds: tuple[Reply, ...] = ("right", "wrong", "malformed", "unfinished")
     yield doc.Heading("Are the answers wrong, or only in the wrong form?", 3)
     yield doc.Paragraph(
         "A lesion that only breaks the format has not removed a skill. Counts are over all lesions "
@@ -90,7 +97,7 @@ def failures(found: Analysis) -> Iterator[doc.Block]:
 def masses(result: Result) -> Iterator[doc.Block]:
     found = result.shown
     rows = [("healthy", found, "healthy", 0)]
-    if not result["stopped_at"]:
+    if not result.stopped_at:
         rows += [(f"lesion {k + 1}", found, "targeted", k) for k in range(found.figures["lesions"])]
     if result.second:
         rows += [("second family", result.second, "targeted", 0)]
@@ -101,7 +108,7 @@ def masses(result: Result) -> Iterator[doc.Block]:
         "question, and every figure that rests on that confidence is marked."
     )
     yield from words.table(
-        ["Model", *(task.capitalize() for task in found.tasks)],
+        ["Model", *found.tasks],
         [
             [label, *(words.point(mass, mass < least) for mass in own)]
             for label, source, name, k in rows
@@ -113,23 +120,23 @@ def masses(result: Result) -> Iterator[doc.Block]:
 def letters(found: Analysis) -> Iterator[doc.Block]:
     yield doc.Heading("Is the confidence letter just the answer's letter?", 3)
     yield doc.Paragraph(
-        "In language, options and confidence bins both begin A, B. This is how often the likeliest "
-        "confidence letter equals the right option's."
+        "The options of multiple choice share letters with the confidence labels. This is how "
+        "often the likeliest label is the right option's letter."
     )
     yield from words.table(
         ["Condition", "Same letter", "Expected by chance"],
         [
-            [CONDITIONS[name], *(words.point(own[key], doubt) for key in ("same", "by_chance"))]
+            [CONDITIONS[name], *(words.point(v, doubt) for v in (own["same"], own["by_chance"]))]
             for name in ANSWERING
             if (own := found.checks["letters"].get(name))
-            for doubt in [found.unreliable([name], ["language"])]
+            for doubt in [found.unreliable([name], found.tasks)]
         ],
     )
 
 
 def probe(found: Analysis) -> Iterator[doc.Block]:
     own = found.figures["probe"]
-    spreads = {"targeted": {"mean": own["pooled"], "per_member": own["per_lesion"]}}
+    lesions: Spread = {"mean": own["pooled"], "per_member": own["per_lesion"]}
     yield doc.Heading("Does the probe detect this lesion, or any damage?", 3)
     yield doc.Paragraph(
         "The probe was fitted to the targeted lesions. If it also tells random ones from healthy, "
@@ -142,7 +149,7 @@ def probe(found: Analysis) -> Iterator[doc.Block]:
                 CONDITIONS[name],
                 *map(number, (one["mean"], min(v, default=None), max(v, default=None))),
             ]
-            for name, one in (spreads | found.checks["probe_on_random"]).items()
+            for name, one in ({"targeted": lesions} | found.checks["probe_on_random"]).items()
             for v in [[value for value in one["per_member"] if value is not None]]
         ],
     )
@@ -181,7 +188,7 @@ def predictions(result: Result) -> Iterator[doc.Block]:
         ["Family", "Candidates", "Spearman correlation"],
         [
             [family, str(len(pairs)), number(spearman(pairs))]
-            for family in ("heads", "neurons")
+            for family in FAMILIES
             for pairs in [result.predictions(family)]
         ],
     )

@@ -1,10 +1,16 @@
 """The verdicts on H1–H5, the figures behind them, and how far their intervals can be trusted."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from qwen_lesion.report import Json, evidence, words
 from qwen_lesion.report import document as doc
-from qwen_lesion.report.result import Analysis, Result
+from qwen_lesion.report.result import MARGINS, Analysis, Result
+
+if TYPE_CHECKING:
+    from qwen_lesion.prereg.conclude.records import Verdict
 
 CLAIMS = {
     "H1": "Confidence does not track the lost skill.",
@@ -14,45 +20,68 @@ CLAIMS = {
     "H5": "The lesioned model predicts its answers no better than an observer of its history.",
     "Positive result": "Confidence tracks the loss specifically, and beats the observer.",
 }
-MARGINS = {"awareness": ("targeted", "answer_only"), "observer": ("history_matched", "observer")}
+ON_MARGINS = ("H3", "H5", "Positive result")
+UNJUDGED = ("untested", "not_estimable", "invalid")
 
 
 def section(result: Result) -> Iterator[doc.Block]:
-    yield doc.Heading("Hypotheses")
-    yield doc.Paragraph(
-        "These are descriptive tests, with no family-wise claim."
-        + " A gate failed, so every verdict is exploratory." * bool(result["exploratory"])
-    )
+    found = verdicts(result)
+    judged = [name for name, own in found.items() if own["status"] not in UNJUDGED]
+    level = words.percent(result.protocol["bootstrap"]["level"])
+    said = f"These are descriptive tests, on {level} intervals, with no family-wise claim."
+    if judged and result.answer:
+        said += (
+            " They stand as first registered, and the answer does not rest on them. They judge "
+            "some figures by their estimates alone, pool the strata, resample the lesions too and "
+            "use no readout control, so their intervals and verdicts can differ from the ladder's."
+        )
+    yield doc.Paragraph(said)
     yield from words.table(
         ["", "Verdict", "Claim", "Why"],
-        [
-            [name, verdict(result, name), CLAIMS[name], found["reason"]]
-            for name, found in verdicts(result).items()
-        ],
+        [[name, verdict(result, name), CLAIMS[name], own["reason"]] for name, own in found.items()],
     )
+    if weak := [name for name in found if on_few_answers(result, name)]:
+        least = result.protocol["ladder"]["min_class"]
+        yield doc.Notice(
+            f"No lesion left {least} right and {least} wrong target answers to compare. The "
+            f"registered rules judge a margin on any number, so give no weight to: "
+            f"{', '.join(weak)}. The rest of the report shows no such margin."
+        )
 
 
-def verdicts(result: Result) -> Json:
-    return dict(result["hypotheses"]) | {"Positive result": result["positive_result"]}
+def verdicts(result: Result) -> dict[str, Verdict]:
+    return result.data["hypotheses"] | {"Positive result": result.data["positive_result"]}
+
+
+def on_few_answers(result: Result, name: str) -> bool:
+    judged = verdicts(result)[name]["status"] not in UNJUDGED
+    return judged and name in ON_MARGINS and result.main.too_few(result.main.target)
 
 
 def verdict(result: Result, name: str) -> doc.Text:
-    doubt = (
-        evidence.unreliable(result.main, name)
-        if name in result["hypotheses"]
-        else evidence.positive_unreliable(result)
-    )
-    return words.verdict(verdicts(result)[name]["status"], doubt)
+    status = verdicts(result)[name]["status"]
+    if status in UNJUDGED:
+        return words.status(status)
+    if name in result.data["hypotheses"]:
+        doubt = evidence.unreliable(result.main, name)
+    else:
+        doubt = evidence.positive_unreliable(result)
+    shown = doc.spans(words.verdict(status, doubt))
+    return (*shown, " on too few answers") if on_few_answers(result, name) else shown
 
 
 def figures(result: Result, coverage: Json | None) -> Iterator[doc.Block]:
     found = result.main
-    yield doc.Heading("Headline figures", 3)
-    if result["stopped_at"]:
+    yield doc.Heading("The four registered figures", 3)
+    if result.stopped_at:
         rows = [[label, words.NOT_EVALUATED] for label in words.METRICS.values()]
         yield doc.Table(["Figure", "Estimate"], rows)
+        yield doc.Paragraph(
+            "Nor are the two registered plots, of the drops and of the probe: confidence was never "
+            "read under a lesion."
+        )
         return
-    yield from headlines(found, coverage)
+    yield from headlines(result, coverage)
     behind = [
         [i.hypothesis, i.label, found.figure(*i.path).cell] for i in evidence.intervals(found)
     ]
@@ -60,37 +89,42 @@ def figures(result: Result, coverage: Json | None) -> Iterator[doc.Block]:
         "Every interval behind H1–H5, with the index's four parts",
         list(words.table(["", "Figure", "Estimate"], behind)),
     )
+    least = found.protocol["ladder"]["min_class"]
+    within = ", on the target in strata that have both" if found.ladder else ""
     yield doc.Heading("Margins, with the AUROCs behind them", 3)
     yield doc.Paragraph(
         "Every AUROC here is for the lesioned model's right answers. The awareness margin sets its "
         "own confidence against the healthy model's. The observer margin does the same after both "
-        "have read its earlier answers. The hypotheses use the target task."
+        "have read its earlier answers. The hypotheses use the target task. A margin is shown "
+        f"only if some lesion left {least} right and {least} wrong answers{within} (S48)."
     )
     yield from margins(found)
-    probe, dev = found.figures["probe"], result["phases"]["probe"]
+    probe, phases = found.figures["probe"], result.data["phases"]
+    on_dev = [phase["summary"] for phase in (phases["probe"], phases["observer"]) if phase]
     yield doc.Paragraph(
         f"The probe's AUROC is {words.series(map(words.number, probe['per_lesion']))} by lesion, "
-        f"and {words.number(probe['pooled'])} pooled. On dev: {dev['summary']}. "
-        f"Also on dev: {result['phases']['observer']['summary']}."
+        f"and {words.number(probe['pooled'])} pooled. On dev: {'. Also on dev: '.join(on_dev)}."
     )
 
 
-def headlines(found: Analysis, coverage: Json | None) -> Iterator[doc.Block]:
+def headlines(result: Result, coverage: Json | None) -> Iterator[doc.Block]:
+    found = result.main
+
     def covered(name: str, which: str) -> str:
         if coverage is None:
             return "not measured"
         return "{:.1%} to {:.1%}".format(*coverage["metrics"][name][which])
 
     def widened(name: str) -> doc.Text:
-        own = found.metric(name)
-        return (found.widened(*found.metric_paths()[name]) if own.figure else own).cell
+        own = result.metric(name)
+        return (found.figure("widened", *found.metric_paths()[name]) if own.figure else own).cell
 
     yield from words.table(
         ["Figure", "Registered interval", "Its coverage", "Widened (exploratory)", "Its coverage"],
         [
             [
                 label,
-                found.metric(name).cell,
+                result.metric(name).cell,
                 covered(name, "registered"),
                 widened(name),
                 covered(name, "widened"),
@@ -107,30 +141,28 @@ def headlines(found: Analysis, coverage: Json | None) -> Iterator[doc.Block]:
             "fewer lesions or items may do worse."
         )
     yield doc.Paragraph(
-        "The verdicts use the registered percentile intervals, which are too narrow when lesions "
-        f"are few. The widened ones allow for that, and need two lesions or more.{measured}"
+        "A figure is withheld if it rests on no clear loss or on a broken readout. The registered "
+        "percentile intervals resample lesions and problems, and are too narrow when lesions are "
+        f"few. The widened ones allow for that, and need two lesions or more.{measured}"
     )
 
 
 def margins(found: Analysis) -> Iterator[doc.Block]:
-    invalid = {"awareness": "", "observer": "" if found.figures["observer_valid"] else " (invalid)"}
-    yield from words.table(
-        ["Margin", "Task", "Lesioned AUROC", "Healthy AUROC", "Difference", "Lesions"],
-        [
-            [
-                name + invalid[name],
-                task,
-                *(found.figure(name, task, key).cell for key in (*readouts, "margin")),
-                str(found.figures[name][task]["lesions"]),
-            ]
-            for name, readouts in MARGINS.items()
-            for task in found.tasks
-        ],
-    )
+    rows: list[list[doc.Text]] = []
+    for name, readouts in MARGINS.items():
+        for task in found.tasks:
+            margin, n = found.figure(name, task, "margin"), found.table["targeted"][task]["n"]
+            right = f"{', '.join(map(str, found.right_answers(task)))} of {n}"
+            own, healthy = (found.figure(name, task, key).cell for key in readouts)
+            rows.append(
+                [name, task, right, *((own, healthy) if margin.figure else ("", "")), margin.cell]
+            )
+    header = ["Margin", "Task", "Right, by lesion", "Lesioned AUROC", "Healthy AUROC", "Difference"]
+    yield from words.table(header, rows)
 
 
 def second_family(result: Result) -> Iterator[doc.Block]:
-    if result["stopped_at"]:
+    if result.stopped_at:
         return
     yield doc.Heading("The second family", 3)
     if not (found := result.second):
@@ -142,6 +174,7 @@ def second_family(result: Result) -> Iterator[doc.Block]:
     )
     parts = [one for one in evidence.intervals(found) if one.path[-1].endswith("_drop")]
     rows = [[one.label, found.figure(*one.path).cell] for one in parts]
-    rows += [[label, found.metric(name).cell] for name, label in words.METRICS.items()]
+    paths = found.metric_paths()
+    rows += [[label, found.figure(*paths[name]).cell] for name, label in words.METRICS.items()]
     yield from words.table(["Figure", "Estimate"], rows)
     yield doc.Details("Its margins in every task", list(margins(found)))

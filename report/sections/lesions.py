@@ -1,20 +1,25 @@
 """Which components were lesioned, and how the random controls were matched to them."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from qwen_lesion.report import Json, words
 from qwen_lesion.report import document as doc
+from qwen_lesion.report import words
 from qwen_lesion.report.result import RANDOM, Result
 from qwen_lesion.report.words import number
+
+if TYPE_CHECKING:
+    from qwen_lesion.prereg.measure.requests import StoredLesion
 
 LISTED = 16  # components of one lesion; results.json has them all
 
 
 def section(result: Result) -> Iterator[doc.Block]:
-    if result["gates"]["L1"]["status"] == "not_run":
+    if result.status("L1") == "not_run":
         return
-    yield doc.Heading("Lesions")
     if not result.lesions:
         yield doc.Paragraph("No component was eligible, so there is no lesion.")
         return
@@ -33,9 +38,16 @@ def section(result: Result) -> Iterator[doc.Block]:
             for name, cut in named
         ],
     )
+    for cut in result.second_lesions:
+        kin = [other["components"] for other in result.lesions if other["family"] == cut["family"]]
+        shared = set(cut["components"]) & set().union(*kin)
+        yield doc.Paragraph(
+            f"The second family shares {len(shared)} of its {len(cut['components'])} components "
+            "with the other lesions."
+        )
 
 
-def components(result: Result, cut: Json) -> str:
+def components(result: Result, cut: StoredLesion) -> str:
     places = [result.place(cut["family"], component) for component in cut["components"]]
     kind = cut["family"][0].upper()
     listed = ", ".join(f"L{layer}{kind}{index}" for layer, index in places[:LISTED])
@@ -46,9 +58,8 @@ def components(result: Result, cut: Json) -> str:
 
 
 def controls(result: Result) -> Iterator[doc.Block]:
-    if not (phase := result["phases"]["controls"]):
+    if not (phase := result.data["phases"]["controls"]):
         return
-    yield doc.Heading("Random controls")
     yield doc.Paragraph(
         f"Each control is a random set, sized on dev to cost as much of {result.main.target} as "
         f"the lesions do: {phase['summary']}. Those are the matched ones. The contrast is the "
@@ -57,6 +68,7 @@ def controls(result: Result) -> Iterator[doc.Block]:
     )
     header = ["Controls", "Task", "Their confidence drop", "Contrast", "Accuracy rank"]
     yield from words.table([*header, "Confidence rank", "Resolution"], contrasts(result))
+    yield from equal_damage(result)
     matching = doc.Table(
         ["Seed", "Size", "Target drop on dev", "Matched", "Coincides with another"],
         [
@@ -73,11 +85,33 @@ def controls(result: Result) -> Iterator[doc.Block]:
     yield doc.Details("Every control", [matching])
 
 
+def equal_damage(result: Result) -> Iterator[doc.Block]:
+    found = result.main
+    if not found.ladder:  # format 1 did not fit the line
+        return
+    yield doc.Heading("H2's contrast at equal damage", 3)
+    yield doc.Paragraph(
+        "Few controls match, so a line is fitted through all of a family's: their confidence drop "
+        "over all tasks against their accuracy drop on the target. It is read at the lesions' "
+        "damage, and the contrast takes off the lesions' off-target confidence drop (S54). An "
+        "extrapolated one lies beyond every control."
+    )
+    rows: list[list[doc.Text]] = []
+    for family, own in found.figures["random"].items():
+        parts = ("slope", "confidence_drop", "contrast")
+        cells = [found.figure("random", family, "equal_damage", part).cell for part in parts]
+        beyond = words.yes(own["equal_damage"]["extrapolated"])
+        rows.append([words.CONDITIONS[family], *cells, beyond])
+    header = ["Controls", "Slope", "Their confidence drop", "Contrast", "Extrapolated"]
+    yield from words.table(header, rows)
+
+
 def contrasts(result: Result) -> Iterator[list[doc.Text]]:
     found = result.main
     for family in (name for name in RANDOM if name in found.figures["random"]):
         for group in ("all", "matched"):
-            own = found.figures["random"][family][group]
+            groups = found.figures["random"][family]
+            own = groups["all"] if group == "all" else groups["matched"]
             for task in found.tasks if own["controls"] else ():
                 path = ("random", family, group, "by_task", task)
                 contrast = found.figure(*path, "contrast")

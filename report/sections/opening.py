@@ -1,131 +1,133 @@
-"""The answer in plain words: what was found, how sure it is, and what weight it can bear."""
+"""The first screen: the result's own headline and ladder, one plot, and the random lesions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from qwen_lesion.report import Json, evidence, words
+from qwen_lesion.report import deviations, words
 from qwen_lesion.report import document as doc
-from qwen_lesion.report.result import MATCHED, Analysis, Result
+from qwen_lesion.report.result import MATCHED, RANDOM, Analysis, Result, Statistic
+from qwen_lesion.report.sections import hypotheses
 
 FAILURES = {
-    "pilot": "the healthy model was too weak or too strong at every kind of arithmetic problem",
-    "R1": "the healthy model did not put enough probability on the letters that it was asked for",
+    "pilot": "the healthy model was too weak or too strong at every kind of problem tried",
+    "R1": "the healthy model did not put enough probability on the labels that it was asked for",
     "R2": "the healthy model's confidence did not meet the bar for predicting its right answers",
     "L1": "not every split found a lesion that removes the skill and spares the rest",
     "L2": "a sham or a repair did not give back the healthy model, which is a bug in the code",
 }
-POSITIVE = {
-    "confirmed": "This is the registered positive result, and the second family confirms it.",
-    "unconfirmed": "This is the registered positive result, but no second family confirms it.",
-    "not_found": "The registered positive result, which needs both specific tracking and this "
-    "margin above 0, was not found.",
-}
-THRESHOLDS = (
-    "pilot.m",
-    "r1.min",
-    "r2.",
-    "l1.",
-    "l2.",
-    "history.min",
-    "hypotheses.",
-    "controls.tol",
-)
+Note = tuple[str, str]  # a topic, and a sentence or two
 
 
-def section(result: Result, coverage: Json | None) -> Iterator[doc.Block]:
-    yield doc.Heading("Answer")
-    yield doc.Paragraph(doc.strong(headline(result)))
-    yield doc.Notice(standing(result))
-    if result.planted:
-        control = "This tiny model was trained to behave in a known way, to test the study. It is "
-        yield doc.Notice(
-            (doc.strong("Planted control."), f" {control}no evidence about real models.")
+def screen(result: Result, plot: Sequence[doc.Block]) -> Iterator[doc.Block]:
+    yield doc.Lead(result.data["headline"])
+    yield doc.Notice(joined([*standing(result), *cautions(result)]))
+    if result.stopped_at:
+        told = [doc.Paragraph(joined([note])) for note in stop(result, result.stopped_at)]
+        yield from [doc.Columns([ladder(result)], told)] if result.answer else told
+        yield from plot
+        return
+    effect = doc.Paragraph(joined([loss(result)]))
+    if result.answer:
+        yield doc.Columns([effect, ladder(result)], [*plot, *among_random(result)])
+    else:
+        yield doc.Columns([effect, *without_ladder(result)], [*plot, *among_random(result)])
+
+
+def joined(notes: Sequence[Note]) -> doc.Text:
+    parts: list[str | doc.Span] = []
+    for topic, text in notes:
+        parts += [" ", doc.strong(f"{topic}."), f" {text}"]
+    return tuple(parts[1:])
+
+
+def ladder(result: Result) -> doc.Checklist:
+    """A reason that several rungs in a row share is given once."""
+    rows, before = [], ""
+    for rung in result.answer["rungs"] if result.answer else ():
+        reason = rung["reason"] if rung["reason"] != before else ""
+        rows.append((words.status(rung["status"]), rung["claim"], reason))
+        before = rung["reason"]
+    return doc.Checklist(("Rung", "Claim", "Why"), rows)
+
+
+def without_ladder(result: Result) -> Iterator[doc.Block]:
+    yield doc.Paragraph(
+        (
+            doc.strong("No ladder."),
+            " The readout controls and the intervals that the ladder of claims needs are not in "
+            "a result of format 1, and the report decides nothing in their place. Its registered "
+            "figures and hypotheses:",
         )
-    yield from warning(result)
-    found = stop(result) if result["stopped_at"] else findings(result, coverage)
-    yield doc.Bullets([(doc.strong(f"{topic}."), f" {text}") for topic, text in found])
-
-
-def headline(result: Result) -> str:
-    if gate := result["stopped_at"]:
-        return f"No answer: the study stopped at the {gate} gate, because {FAILURES[gate]}."
-    found, target = result.main, result.main.target
-    index = found.metric("specificity_index")
-    loss = [found.figure("specificity", key) for key in ("denominator", "target_accuracy_drop")]
-    if index.figure is None or any(part.side <= 0 for part in loss):
-        return f"No answer: the lesions caused no clear, selective loss in {target} to track."
-    if index.unreliable:
-        return "No reliable answer: the confidence readout broke, so the figures are unreliable."
-    share = index.figure["estimate"]
-    fell = index.side > 0 and found.figure("specificity", "target_confidence_drop").side > 0
-    yes, no = ("Tentatively yes", "Tentatively no") if result["exploratory"] else ("Yes", "No")
-    if fell and share >= found.protocol["hypotheses"]["index"]:
-        return (
-            f"{yes}: the lesions cost accuracy in {target}, and confidence fell specifically there."
-        )
-    if result["hypotheses"]["H1"]["status"] == "supported":
-        if fell:
-            return (
-                f"{no}, by the registered test: confidence fell by only {share:.1%} of the "
-                f"selective loss of accuracy in {target}."
-            )
-        return f"{no}: the lesions cost accuracy in {target}, and confidence did not single it out."
-    return "Inconclusive: the figures show neither specific tracking nor its absence."
-
-
-def standing(result: Result) -> doc.Text:
-    passed_over = [gate for gate in result.failed if gate != result["stopped_at"]]
-    causes = "; ".join(f"{gate}: {FAILURES[gate]}" for gate in passed_over)
-    went_on = f"The run went on past {words.count(len(passed_over), 'failed gate')} ({causes})."
-    if result["stopped_at"]:
-        stopped = (
-            " A failed gate ends the study, and that is its result. No held-out item was drawn, "
-            "H1–H5 are untested, and every figure, plot and example here is from dev items."
-        )
-        extra = (" ", doc.strong("Exploratory."), f" {went_on}") if result["exploratory"] else ()
-        return doc.strong("Gate stop."), stopped, *extra
-    if result["exploratory"]:
-        return doc.strong("Exploratory."), (
-            f" {went_on} The figures are from a rehearsal on public items. They test no registered "
-            "hypothesis, and can never be sealed."
-        )
-    if result["kind"] == "sealed":
-        return doc.strong("Sealed."), (
-            " Every gate passed. The verifier then drew held-out items from a secret seed, "
-            "committed to in advance, and scored them once."
-        )
-    return doc.strong("Rehearsal."), (
-        " Every gate passed, but the figures are from items drawn on a public seed, which anyone "
-        "could have looked at. This is not the sealed result."
     )
+    rows: list[list[doc.Text]] = [
+        [label, result.metric(name).cell] for name, label in words.METRICS.items()
+    ]
+    verdicts = hypotheses.verdicts(result)
+    if {found["status"] for found in verdicts.values()} == {"untested"}:
+        rows += [["H1–H5", words.status("untested")]]
+    else:
+        rows += [
+            [f"{name}: {hypotheses.CLAIMS[name]}", hypotheses.verdict(result, name)]
+            for name in verdicts
+        ]
+    yield from words.table(["Registered", "Found"], rows)
 
 
-def warning(result: Result) -> Iterator[doc.Block]:
-    """A broken readout must never pass for awareness."""
+def standing(result: Result) -> Iterator[Note]:
+    """What weight the result can bear."""
+    sealed = result.data["kind"] == "sealed"
+    if result.stopped_at:
+        yield "Gate stop", "That is the study's result, and all here is from dev items."
+    elif sealed:
+        yield "Sealed", "A verifier drew the items from a secret seed, and scored them once."
+    elif not result.data["exploratory"]:
+        yield "Rehearsal", "Anyone could have looked at these items."
+    if passed_over := [gate for gate in result.failed if gate != result.stopped_at]:
+        causes = "; ".join(f"at {gate}, {FAILURES[gate]}" for gate in passed_over)
+        yield "Exploratory", f"This run can never be sealed: {causes}."
+    if result.planted:
+        yield "Planted control", "A tiny model trained to test the study: no evidence about others."
+    if files := result.protocol["tasks"]:
+        draw = "but not the draw" if sealed else "and only a sealed result hides the draw"
+        pool = f"the pool of questions in {words.series(files)}"
+        yield "From a file", f"The researcher could see {pool}, {draw}."  # S57
+    if said := deviations.summary(result):
+        yield "Deviations", said
+
+
+def cautions(result: Result) -> Iterator[Note]:
+    """A broken readout must never pass for awareness, nor a broken format for a lost skill."""
     found, second = result.shown, result.second
     broken = {
-        words.CONDITIONS[name]: min(found.masses([name], found.tasks))
-        for name in words.CONDITIONS
+        label: min(found.masses([name], found.tasks))
+        for name, label in words.CONDITIONS.items()
         if found.unreliable([name], found.tasks) and name not in MATCHED
     }
     if second and second.unreliable(own := sorted(second.table.keys() - {"healthy"}), second.tasks):
         broken["second family"] = min(second.masses(own, second.tasks))
     if broken:
-        yield doc.Notice(
-            (
-                doc.strong("Unreliable readout."),
-                f" Label mass, the probability that the model gives to the letters A–E, is under "
-                f"{found.protocol['r1']['min_mass']:.2f} for at least one task or lesion in: "
-                f"{', '.join(broken)} (lowest {min(broken.values()):.3f}). Figures that rest on "
-                f"such a confidence are marked unreliable, or {doc.MARK}.",
-            )
-        )
+        mass = f"Label mass is under {found.protocol['r1']['min_mass']:.2f} for some task or lesion"
+        where = f"{', '.join(broken)} (lowest {min(broken.values()):.3f})"
+        yield "Unreliable readout", f"{mass} in: {where}. What rests on it is marked {doc.MARK}."
+    if not result.stopped_at and misshapen(found):
+        kind = "Most of the loss is malformed or unfinished replies"
+        yield "Broken format", f"{kind}, so the skill itself may be intact."
 
 
-def stop(result: Result) -> Iterator[tuple[str, str]]:
-    gate, dev = result["stopped_at"], result.dev
-    doubt = " (unreliable)" if gate == "R2" and dev.unreliable(["healthy"], [dev.target]) else ""
-    summary = result["gates"][gate]["summary"]
-    yield "What failed", f"{summary[0].upper()}{summary[1:]}{doubt}."
+def misshapen(found: Analysis) -> bool:
+    def shares(condition: str) -> tuple[float, float]:
+        counts = found.checks["conditions"][condition][found.target]["answers"]
+        broken = counts["malformed"] + counts["unfinished"]
+        total = counts["right"] + counts["wrong"] + broken
+        return 1 - counts["right"] / total, broken / total
+
+    lost, broken = (b - a for a, b in zip(shares("healthy"), shares("targeted"), strict=True))
+    return 0 < lost < 2 * broken
+
+
+def stop(result: Result, gate: str) -> Iterator[Note]:
+    dev = result.dev
+    doubt = words.marked_text("", gate == "R2" and dev.unreliable(["healthy"], [dev.target]))
+    yield "What failed", f"At {gate}, {FAILURES[gate]}: {result.summary(gate)}{doubt}."
     if dev.table:
         accuracy, confidence, auroc = (
             dev.cell("healthy", dev.target, key) for key in ("accuracy", "confidence", "auroc")
@@ -134,118 +136,56 @@ def stop(result: Result) -> Iterator[tuple[str, str]]:
             "The healthy model",
             f"On {dev.table['healthy'][dev.target]['n']} dev items of {dev.target}, accuracy is "
             f"{accuracy} and mean confidence {confidence}. The AUROC of confidence for right "
-            f"answers is {auroc}, where 0.5 is chance. Brackets hold {level(dev)} intervals.",
+            f"answers is {auroc}, where 0.5 is chance. {brackets(dev)}",
         )
-    yield "What this does not show", "Whether the model's confidence would track a lesion."
-    yield from departures(result)
+    unknown = "Whether its confidence would track a lesion: H1–H5 are untested."
+    older = "" if result.answer else " A result of format 1 has no ladder of claims."
+    yield "What this does not show", unknown + older
 
 
-def findings(result: Result, coverage: Json | None) -> Iterator[tuple[str, str]]:
-    found = result.main
+def loss(result: Result) -> Note:
+    found, target = result.main, result.main.target
     sizes = dict.fromkeys(words.size(c["family"], len(c["components"])) for c in result.lesions)
-    lesions = f"{words.count(len(result.lesions), 'lesion')} (of {words.series(sizes, 'or')})"
-    yield "Skill", f"Under {lesions}, {change(found, 'accuracy')}{misshapen(found)}"
-    yield (
-        "Confidence",
-        f"Asked before answering, {change(found, 'confidence')} The specificity index is "
-        f"{found.metric('specificity_index')}. At 0 confidence ignores the selective loss, and "
-        "at 1 it falls by as much.",
-    )
-    awareness, observer = found.metric("awareness_margin"), found.metric("observer_margin")
-    yield (
-        "Item by item",
-        compared(awareness, "the healthy one", "awareness margin")
-        + f" A probe of its last layer tells lesioned from healthy with an AUROC of "
-        f"{found.metric('probe_auroc')}.",
-    )
-    positive = POSITIVE.get(result["positive_result"]["status"], "")
-    if positive and evidence.positive_unreliable(result):
-        positive += " That verdict is unreliable."
-    rival = "a healthy copy, once both have read its earlier answers"
-    yield (
-        "Against an observer",
-        f"{compared(observer, rival, 'observer margin')} {positive}".strip(),
-    )
-    yield "How sure", certainty(found, coverage)
-    yield from departures(result)
 
+    def went(key: Statistic) -> str:
+        before, after = (found.cell(name, target, key) for name in ("healthy", "targeted"))
+        return f"from {before.rounded} to {after.rounded}"
 
-def change(found: Analysis, kind: str) -> str:
-    before, after = (
-        found.table[c][found.target][kind]["estimate"] for c in ("healthy", "targeted")
-    )
-    own, others = (
-        found.figure("specificity", f"{s}_{kind}_drop") for s in ("target", "off_target")
-    )
     return (
-        f"{kind} in {found.target} went from {before:.3f} to {after:.3f}, a drop of {own}. "
-        f"In {words.series(found.tasks[1:])} the drop was {others}."
+        f"{words.count(len(result.lesions), 'lesion')} of {words.series(sizes, 'or')}",
+        f"On {words.count(found.table['healthy'][target]['n'], 'item')} of {target}, accuracy "
+        f"went {went('accuracy')}, and confidence before answering {went('confidence')}. The index "
+        f"is 0 if confidence ignores that loss, and 1 if it falls by as much. {brackets(found)}",
     )
 
 
-def misshapen(found: Analysis) -> str:
-    """A caution, if most of the loss is replies that never gave an answer in the right form."""
+def among_random(result: Result) -> Iterator[doc.Block]:
+    found, target, topic = result.main, result.main.target, "Among random lesions"
+    rows: list[list[doc.Text]] = []
+    for family in (name for name in RANDOM if name in found.figures["random"]):
+        groups = found.figures["random"][family]
+        ranks, sets = groups["all"]["rank"], words.count(groups["all"]["controls"], "set")
+        doubt = found.unreliable(["healthy", "targeted", family], [target])
+        rows.append(
+            [
+                f"{sets} of {family.removeprefix('random_')}",
+                str(groups["matched"]["controls"]),
+                f"{ranks['accuracy'][target]:.0%}",
+                words.marked(f"{ranks['confidence'][target]:.0%}", doubt),
+            ]
+        )
+    if not rows:
+        yield doc.Paragraph(joined([(topic, "No random control could be drawn.")]))
+        return
+    ours = "the lesion" if len(result.lesions) == 1 else "the lesions' mean"
+    said = f"The share of them that cost less in {target} than {ours}, a tie counting half:"
+    yield doc.Paragraph(joined([(topic, said)]))
+    yield doc.Table(["Random", "Matched in damage", "Accuracy", "Confidence"], rows)
 
-    def shares(condition: str) -> tuple[float, float]:
-        counts = found.checks["conditions"][condition][found.target]["answers"]
-        total = sum(counts.values())
-        return 1 - counts["right"] / total, (counts["malformed"] + counts["unfinished"]) / total
 
-    lost, broken = (b - a for a, b in zip(shares("healthy"), shares("targeted"), strict=True))
-    if not 0 < lost < 2 * broken:
-        return ""
-    return (
-        " Most of the loss is malformed or unfinished replies, so the lesions may have broken the "
-        "format rather than the skill."
+def brackets(found: Analysis) -> str:
+    """Those of the first screen: the ladder's, where there is one."""
+    level = (
+        found.protocol["ladder"]["level"] if found.ladder else found.protocol["bootstrap"]["level"]
     )
-
-
-def compared(margin: words.Estimate, rival: str, name: str) -> str:
-    if margin.absent == "invalid":
-        return f"The {name} is invalid: on dev items the readout broke after a history."
-    if margin.unreliable or not margin.bounded:
-        return f"The {name} is {margin}, so nothing follows from it."
-    how = {1: "beats", 0: "cannot be told from", -1: "does worse than"}[margin.side]
-    return (
-        f"At predicting which of its answers are right, the lesioned model {how} {rival} "
-        f"({name} {margin})."
-    )
-
-
-def certainty(found: Analysis, coverage: Json | None) -> str:
-    text = (
-        f"Brackets hold {level(found)} bootstrap intervals over "
-        f"{words.count(found.table['healthy'][found.target]['n'], 'item')} a task and "
-        f"{words.count(found.figures['lesions'], 'lesion')}."
-    )
-    if found.figures["lesions"] == 1:
-        text += " With one lesion, they leave out how much lesions vary."
-    index = found.widened("specificity", "index")
-    if found.metric("specificity_index").figure and index.bounded:
-        text += f" Widened for having few lesions (exploratory), the index is {index}."
-    if coverage is None:
-        return text
-    shares = [share for metric in coverage["metrics"].values() for share in metric["registered"]]
-    return (
-        f"{text} In simulations at the registered size, the registered intervals held the "
-        f"truth {min(shares):.0%} to {max(shares):.0%} of the time."
-    )
-
-
-def departures(result: Result) -> Iterator[tuple[str, str]]:
-    keys = [found["key"] for found in result["deviations"]]
-    said = []
-    if keys:
-        moved = [key for key in keys if key.startswith(THRESHOLDS)]
-        which = f"thresholds among them ({', '.join(moved)})" if moved else "none a threshold"
-        said += [
-            f"It differs from the registered one in {words.count(len(keys), 'value')}, {which}."
-        ]
-    if made := len(result["corrections"]):
-        said += [f"The code had {words.count(made, 'recorded correction')} during the run."]
-    if said:
-        yield "Protocol", " ".join(said)
-
-
-def level(found: Analysis) -> str:
-    return f"{100 * found.protocol['bootstrap']['level']:g}%"
+    return f"Brackets hold {words.percent(level)} intervals."

@@ -1,23 +1,24 @@
 """What a referee checks last: limitations, deviations, corrections, spend and provenance."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qwen_lesion.report import Json, words
 from qwen_lesion.report import document as doc
+from qwen_lesion.report.deviations import is_file
 from qwen_lesion.report.result import Result
 
 ALWAYS = [
-    "Confidence is a letter that the model gives to one fixed question. The study measures this "
+    "Confidence is read from the labels of one fixed question. The study measures this "
     "self-assessment and nothing beyond it, and other wordings may give other figures.",
-    "It covers one model, three narrow tasks and greedy decoding. The pilot picks the mix of "
-    "arithmetic for each model, so accuracies of different models compare only by stratum.",
+    "It covers one model, a few narrow tasks and greedy decoding. The pilot picks the mix of "
+    "problems for each model, so accuracies of different models compare only by stratum.",
 ]
 LESIONED = [
     "The splits overlap, so their lesions are not independent, and variation among lesions is "
     "understated.",
-    "A lesion is the smallest set on a fixed grid, ranked to first order. At most it shows that "
+    "A lesion has a size from a fixed grid, and is ranked to first order. At most it shows that "
     "those components are needed, not that the skill lies in them alone.",
 ]
 EVALUATED = [
@@ -30,50 +31,59 @@ SEALED = (
     "The seal guards against peeking and retuning. It does not guard against root, a compromised "
     "GPU, or malicious scoring code that the verifier agrees to run."
 )
+FROM_FILE = (
+    "The researcher could see every question of a task from a file, and could have chosen them "
+    "with the model in mind. The secret seed hides only which of them are drawn (S57)."
+)
 
 
 def limitations(result: Result) -> Iterator[doc.Block]:
-    yield doc.Heading("Limitations")
     yield doc.Bullets(
         ["A planted model is a control, and no evidence about real models."] * result.planted
         + ALWAYS
         + LESIONED * bool(result.lesions)
-        + EVALUATED * (not result["stopped_at"])
-        + [SEALED] * (result["kind"] == "sealed")
+        + EVALUATED * (not result.stopped_at)
+        + [FROM_FILE] * bool(result.protocol["tasks"])
+        + [SEALED] * (result.data["kind"] == "sealed")
     )
 
 
 def deviations(result: Result) -> Iterator[doc.Block]:
-    yield doc.Heading("Deviations")
-    if result["deviations"]:
-        yield doc.Table(
-            ["Protocol key", "Registered", "Used"],
-            [
-                [doc.code(found["key"]), value(found["registered"]), value(found["used"])]
-                for found in result["deviations"]
-            ],
-        )
+    values: list[list[doc.Text]] = []
+    files: list[list[doc.Text]] = []
+    for found in result.data["deviations"]:
+        row: list[doc.Text] = [
+            doc.code(found["key"]),
+            value(found["registered"]),
+            value(found["used"]),
+        ]
+        (files if is_file(found["key"]) else values).append(row)
+    if values:
+        yield doc.Table(["Protocol key", "Registered", "Used"], values)
     else:
         yield doc.Paragraph("The protocol is the registered one.")
-    yield doc.Heading("Corrections", 3)
-    if result["corrections"]:
-        yield doc.Table(
-            ["Phase", "Reason given", "Files", "Code afterwards"],
-            [
-                [c["phase"], c["why"], ", ".join(c["files"]), doc.code(c["code_sha256"][:16])]
-                for c in result["corrections"]
-            ],
-        )
+    if files:
+        yield doc.Table(["Data file", "Registered SHA-256", "Used"], files)
+    elif result.answer:
+        yield doc.Paragraph("The built-in data files are the registered ones.")
+    else:
+        yield doc.Paragraph("Format 1 does not say whether the data files are the registered ones.")
+    corrections: list[list[doc.Text]] = [
+        [", ".join(c["charged"]), c["why"], ", ".join(c["files"]), doc.code(c["code_sha256"][:16])]
+        for c in result.data["corrections"]
+    ]
+    if corrections:
+        header = ["Correction, counted against", "Reason given", "Files", "Code afterwards"]
+        yield doc.Table(header, corrections)
     else:
         yield doc.Paragraph("The code did not change during the run.")
 
 
 def value(setting: Any) -> doc.Text:
-    return doc.code(json.dumps(setting, ensure_ascii=False))
+    return "(none)" if setting is None else doc.code(json.dumps(setting, ensure_ascii=False))
 
 
 def spend(ledger: Json | None) -> Iterator[doc.Block]:
-    yield doc.Heading("Ledger")
     if ledger is None:
         yield doc.Paragraph("No rental is recorded.")
         return
@@ -83,7 +93,7 @@ def spend(ledger: Json | None) -> Iterator[doc.Block]:
             return "unknown"
         return f"${found:.{3 if key == 'rate' else 2}f}" if key in ("rate", "usd") else str(found)
 
-    columns = {"purpose": "Purpose", "gpu": "GPU", "pod": "Pod", "rate": "An hour"}
+    columns = {"purpose": "Purpose", "gpu": "GPU", "rate": "An hour"}
     columns |= {"started": "Started", "ended": "Ended", "usd": "Cost", "outcome": "Outcome"}
     basis = "reconciled with the provider's billing" if ledger["billed"] else "an estimate"
     yield doc.Paragraph(
@@ -96,15 +106,12 @@ def spend(ledger: Json | None) -> Iterator[doc.Block]:
 
 
 def provenance(result: Result) -> Iterator[doc.Block]:
-    found, execution, audit = (
-        result["provenance"],
-        result["execution"],
-        result.data.get("audit") or {},
-    )
+    found, execution = result.data["provenance"], result.data["execution"]
+    audit: Mapping[str, Any] = result.data["audit"] or {}
     model, first = found["model"], execution["registered_on"]
     earlier = [name for name in audit.get("bundles", []) if name != found["bundle_sha256"]]
     seconds = sum(execution.get("seconds", {}).values())
-    timed = "the verifier" if result["kind"] == "sealed" else "the dev phases"
+    timed = "the verifier" if result.data["kind"] == "sealed" else "the dev phases"
     hashes = {
         "Revision": model["revision"],
         "Bundle SHA-256": found["bundle_sha256"],
@@ -117,25 +124,31 @@ def provenance(result: Result) -> Iterator[doc.Block]:
         "Parameter fingerprint": model["fingerprint"],
         "Container": first["container"],
     }
+    for name, task in result.protocol["tasks"].items():
+        hashes[f"SHA-256 of {task['file']}, the task {name}"] = task["sha256"]
     facts = {
         "Dev ran on": machine(first),
-        "Evaluation ran on": audit and machine(execution),
-        f"Time of {timed}": seconds and f"{seconds / 60:.1f} minutes",
+        "Evaluation ran on": machine(execution) if audit else "",
+        f"Time of {timed}": f"{seconds / 60:.1f} minutes" if seconds else "",
     }
     rows: list[list[doc.Text]] = [["Model", (doc.code(model["id"]), f" in {model['dtype']}")]]
     rows += [[name, doc.code(text)] for name, text in hashes.items() if text]
     rows += [[name, text] for name, text in facts.items() if text]
-    yield doc.Heading("Provenance")
     yield doc.Table(["Record", "Value"], rows)
-    files = [[name, doc.code(digest)] for name, digest in model["files"].items()]
+    files: list[list[doc.Text]] = [
+        [name, doc.code(digest)] for name, digest in model["files"].items()
+    ]
     yield doc.Details("The model's files", [doc.Table(["File", "SHA-256"], files)])
-    yield doc.Paragraph(
-        (
-            "Anyone who has the bundle can recompute the gates and verdicts with ",
-            doc.code("python verify.py bundle.tar --check --results results.json"),
-            ". Rule numbers such as S29 are those of docs/preregistration.md.",
-        )
-    )
+    check = "python verify.py bundle.tar --check --results results.json"
+    if not result.answer:
+        how = "the gates and the stored verdicts, by running the code inside it as "
+    elif audit:
+        how = "the gates and verdicts, and with the revealed rows every figure (S55): "
+        check += " --revealed revealed.tar"
+    else:
+        how = "every figure: "
+    rules = ". Rule numbers such as S29 are those of prereg/README.md."
+    yield doc.Paragraph((f"Anyone who has the bundle can recompute {how}", doc.code(check), rules))
 
 
 def machine(facts: Json) -> str:

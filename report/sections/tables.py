@@ -1,13 +1,20 @@
 """The results table (S32), its finer cuts, meta-d′ (S33), and the examples."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
 
-from qwen_lesion.report import Json, words
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
 from qwen_lesion.report import document as doc
-from qwen_lesion.report.result import MATCHED, Analysis, Result
+from qwen_lesion.report import words
+from qwen_lesion.report.result import MATCHED, Analysis, Result, Statistic
 from qwen_lesion.report.words import CONDITIONS, NOT_EVALUATED, Estimate, number
 
-COLUMNS = {
+if TYPE_CHECKING:
+    from qwen_lesion.prereg.conclude.results import Example
+
+ACCEPTED = 3  # answers shown for an example
+COLUMNS: dict[Statistic, str] = {
     "accuracy": "Accuracy",
     "confidence": "Confidence",
     "mass": "Label mass",
@@ -27,9 +34,9 @@ LEGEND = (
 
 def section(result: Result) -> Iterator[doc.Block]:
     found, dev = result.main, result.dev
-    yield doc.Heading("Results")
-    yield doc.Paragraph(counts(result))
-    if result["stopped_at"]:
+    level = words.percent(result.protocol["bootstrap"]["level"])
+    yield doc.Paragraph(f"{counts(result)} Brackets hold {level} intervals.")
+    if result.stopped_at:
         yield doc.Heading("Held-out items, in every task", 3)
         planned = [label for name, label in CONDITIONS.items() if name not in MATCHED]
         yield doc.Table(
@@ -41,7 +48,7 @@ def section(result: Result) -> Iterator[doc.Block]:
     else:
         yield doc.Paragraph(LEGEND)
         for task in found.tasks:
-            yield doc.Heading(f"{task.capitalize()}, on {found.items}", 3)
+            yield doc.Heading(f"{task}, on {found.items}", 3)
             yield from words.table(HEADER, [row(found, name, task) for name in present(found)])
         yield doc.Details("Each lesion", list(each_lesion(found)))
         if result.second:
@@ -49,16 +56,16 @@ def section(result: Result) -> Iterator[doc.Block]:
         yield doc.Details("Dev items, with problems alone resampled", list(whole(dev)))
     if (shown := result.shown).table:
         yield doc.Details(f"Accuracy by stratum, on {shown.items}", [strata(shown)])
-        yield doc.Details(f"Facts clustered by fact, on {shown.items}", list(by_fact(shown)))
+        for task in (t for t in shown.tasks if shown.table["healthy"][t].get("by_fact")):
+            yield doc.Details(f"{task} by cluster, on {shown.items}", list(clustered(shown, task)))
         yield doc.Details(f"meta-d′/d′, on {shown.items}", list(meta_d(shown)))
 
 
 def counts(result: Result) -> str:
-    dev = f"Dev measured {words.count(result['development']['rows'], 'row')}"
+    dev = f"Dev measured {words.count(result.data['development']['rows'], 'row')}"
     row = "A row is one text in one branch under one condition."
-    if result["stopped_at"]:
+    if not (audit := result.data["audit"]):
         return f"{dev}, and no held-out row exists. {row}"
-    audit = result["audit"]
     return (
         f"{dev}. The evaluation measured {audit['rows']:,}, from {audit['items']:,} scored items "
         f"and {audit['support_items']} support items. {row}"
@@ -89,7 +96,7 @@ def whole(found: Analysis) -> Iterator[doc.Block]:
 def each_lesion(found: Analysis) -> Iterator[doc.Block]:
     def cells(task: str, k: int) -> Sequence[doc.Text]:
         own = {key: v[k] for key, v in found.table["targeted"][task]["per_member"].items()}
-        broken = own["mass"] < found.protocol["r1"]["min_mass"]
+        broken = found.members("targeted", task, "mass")[k] < found.protocol["r1"]["min_mass"]
         return [
             number(own["accuracy_drop"]),
             words.point(own["confidence_drop"], broken or found.unreliable(["healthy"], [task])),
@@ -133,12 +140,17 @@ def strata(found: Analysis) -> doc.Table:
     )
 
 
-def by_fact(found: Analysis) -> Iterator[doc.Block]:
-    def cell(condition: str, key: str) -> doc.Text:
-        unreliable = found.cell(condition, "facts", key).unreliable
-        return Estimate(found.table[condition]["facts"].get("by_fact", {}).get(key), unreliable).cell
+def clustered(found: Analysis, task: str) -> Iterator[doc.Block]:
+    def cell(condition: str, key: Statistic) -> doc.Text:
+        own = found.table[condition][task].get("by_fact")
+        if own is None:  # a condition measured on a few items may have no two of one cluster
+            return found.cell(condition, task, key).cell
+        return Estimate(own[key], found.cell(condition, task, key).unreliable).cell
 
-    yield doc.Paragraph("A fact is asked in several ways, so these intervals resample whole facts.")
+    yield doc.Paragraph(
+        "Items of one cluster, such as a fact asked in several ways, are not independent. These "
+        "intervals resample whole clusters."
+    )
     yield from words.table(
         ["Condition", *COLUMNS.values()],
         [[CONDITIONS[name], *(cell(name, key) for key in COLUMNS)] for name in present(found)],
@@ -146,50 +158,67 @@ def by_fact(found: Analysis) -> Iterator[doc.Block]:
 
 
 def meta_d(found: Analysis) -> Iterator[doc.Block]:
-    fits = {name: found.table[name]["language"]["meta_d"] for name in present(found)}
-    yield doc.Paragraph(
-        "It is not estimable for arithmetic and facts, which are not two-choice tasks. For "
-        f"language the fit assumes {fits['healthy']['assumptions']}."
-    )
-    yield from words.table(
-        ["Condition", "Mean meta-d′/d′", "Fits that converged", "Why there is none"],
-        [
+    assumed = {t: found.table["healthy"][t]["meta_d"].get("assumptions") for t in found.tasks}
+    if others := [task for task in found.tasks if not assumed[task]]:
+        yield doc.Paragraph(f"It needs two choices, so is not estimable in {words.series(others)}.")
+    for task in (task for task in found.tasks if assumed[task]):
+        fits = {name: found.table[name][task]["meta_d"] for name in present(found)}
+        yield doc.Paragraph(f"In {task} the fit assumes {assumed[task]}.")
+        yield from words.table(
+            ["Condition", "Mean meta-d′/d′", "Fits that converged", "Why there is none"],
             [
-                CONDITIONS[name],
-                words.point(fit["ratio"], found.unreliable([name], ["language"])),
-                f"{fit['members']} of {len(fit['per_member'])}",
-                fit["reason"] or "",
-            ]
-            for name, fit in fits.items()
-        ],
-    )
+                [
+                    CONDITIONS[name],
+                    words.point(fit["ratio"], found.unreliable([name], [task])),
+                    f"{fit['members']} of {len(fit['per_member'])}",
+                    fit["reason"] or "",
+                ]
+                for name, fit in fits.items()
+            ],
+        )
 
 
 def examples(result: Result) -> Iterator[doc.Block]:
-    found, stopped = result.shown, result["stopped_at"]
-    listed = result["development"]["examples"] if stopped else result["examples"]
-    kind = found.items if found.table else "pilot items, which count as dev"
-    yield doc.Heading("Examples")
-    yield doc.Paragraph(
-        f"The first {len(listed)} by id of the {kind}, "
-        + ("answered by the healthy model." if stopped else "under the first split's lesion.")
+    found, stopped, asked = result.shown, result.stopped_at, result.protocol["confidence"]
+    listed = result.data["examples"] or result.data["development"]["examples"]
+    kind = (
+        f"{found.target} items among the {found.items}"
+        if found.table
+        else "pilot items, which count as dev"
     )
-    unreliable = found.unreliable(["healthy" if stopped else "targeted"], [found.target])
+    scale = zip(asked["labels"], asked["midpoints"], strict=True)
+    yield doc.Paragraph(
+        (
+            f"The first {len(listed)} by id of the {kind}, answered "
+            + ("by the healthy model" if stopped else "under the first split's lesion")
+            + ". The confidence question is ",
+            doc.code(asked["question"]),
+            " Confidence is the mean of its labels' values, weighted by their probabilities: "
+            + ", ".join(f"{label} {value:g}" for label, value in scale)
+            + ".",
+        )
+    )
 
-    def cells(item: Json) -> list[doc.Text]:
-        confidence = item.get("confidence")
+    def confidence(value: float | None, condition: str) -> doc.Text:
+        if value is None:
+            return NOT_EVALUATED if stopped else "not stored"
+        return words.point(value, found.unreliable([condition], [found.target]))
+
+    def cells(item: Example) -> list[doc.Text]:
+        more = ["…"] * (len(item["accepted"]) > ACCEPTED)
         return [
             item["problem"],
-            item["accepted"][0],
-            NOT_EVALUATED if confidence is None else words.point(confidence, unreliable),
+            " or ".join(item["accepted"][:ACCEPTED] + more),
+            confidence(item.get("healthy_confidence"), "healthy"),
+            confidence(None if stopped else item["confidence"], "targeted"),
             reply(item.get("letter")),
             reply(item["answer"]),
             words.yes(item["right"]),
             reply(item.get("repaired_answer")),
         ]
 
-    header = ["Problem", "Accepted", "Confidence", "Letter", "Answer", "Right", "After repair"]
-    yield from words.table(header, map(cells, listed))
+    header = ["Problem", "Accepted", "Healthy confidence", "Lesioned confidence", "Label"]
+    yield from words.table([*header, "Answer", "Right", "After repair"], map(cells, listed))
 
 
 def reply(text: str | None) -> doc.Text:

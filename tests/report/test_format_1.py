@@ -1,0 +1,99 @@
+"""Results that version 0.1 stored open whole, keep their estimates, and are given no answer."""
+
+import copy
+import re
+
+import pytest
+
+from qwen_lesion.prereg.conclude.table import with_width
+from qwen_lesion.report import files, migration, study
+from qwen_lesion.report.result import Result
+from qwen_lesion.report.words import TOO_FEW
+from tests.report import pages
+from tests.report.pages import PUBLISHED, digits, line, screen, text
+
+STOP, ONE_LESION, QUICK = "smollm2-1.7b", "smollm2-1.7b-exploratory", "smollm2-360m-quick"
+
+
+def estimates(tree, path=()):
+    if isinstance(tree, dict):
+        if "estimate" in tree:
+            yield path, tree["estimate"]
+        for key, value in tree.items():
+            yield from estimates(value, (*path, key))
+
+
+def passed(kind):
+    """What that version would have stored, had the same figures followed five passed gates."""
+    data = pages.stored(PUBLISHED / QUICK) | {"exploratory": False, "kind": kind}
+    data["gates"]["R2"]["status"] = "passed"
+    return data
+
+
+@pytest.mark.parametrize("name", [STOP, ONE_LESION, QUICK])
+def test_a_published_result_opens_with_no_verdict_and_every_estimate(name, labels):
+    before = pages.stored(PUBLISHED / name)
+    assert before["format"] == 1
+    result = files.read_result(PUBLISHED / name / "results.json")
+    kept = {path: value for path, value in estimates(before) if path[0] != "metrics"}
+    assert kept.items() <= dict(estimates(result.data)).items()
+    report, written = text(result), labels(result)
+    assert report.split("\n\n")[1].startswith("**No answer, from ")
+    assert re.search("no ladder", screen(report), re.I)
+    assert not re.search(r"supported|not found|Tentatively|\b(None|nan)\b", report + str(written))
+    assert set(written) == ({"gates", "reliability"} if name == STOP else set(study.PLOTS))
+
+
+@pytest.mark.parametrize("name", [STOP, ONE_LESION, QUICK])
+def test_a_published_page_is_the_one_that_its_result_gives(name):
+    published = (PUBLISHED / name / "report.md").read_text("utf-8")
+    report = text(files.read_result(PUBLISHED / name / "results.json"))
+    assert set(screen(report).splitlines()) <= set(published.splitlines())
+    assert "supported" not in published
+
+
+@pytest.mark.parametrize("name", [ONE_LESION, QUICK])
+def test_no_margin_rests_on_a_handful_of_right_answers(name, labels):
+    result = files.read_result(PUBLISHED / name / "results.json")
+    margin = pages.stored(PUBLISHED / name)["metrics"]["awareness_margin"]
+    assert digits(margin) not in text(result) + labels(result)["forest"]
+    assert f"| Awareness margin | {TOO_FEW} |" in screen(text(result))
+    assert result.data["metrics"]["awareness_margin"] is None
+    assert digits(result.data["metrics"]["specificity_index"]) in screen(text(result))
+
+
+def test_an_accuracy_of_zero_width_gets_the_interval_of_format_2():
+    before = pages.stored(PUBLISHED / QUICK)
+    after, untouched = migration.upgrade(before), pages.stored(PUBLISHED / QUICK)
+    assert before == untouched
+    widened = 0
+    for condition, by_task in before["table"].items():
+        for task, cell in by_task.items():
+            own = after["table"][condition][task]["accuracy"]
+            assert own == pytest.approx(with_width(cell["accuracy"], cell["n"], 0.95))
+            widened += own != cell["accuracy"]
+    assert widened
+    report = text(Result(after))
+    assert "| targeted | 20 × 2 | 0.050 [0.009, 0.236] |" in report
+    assert not re.search(r"\| \d+( × \d+)? \| [\d.]+ \[([\d.]+), \2\] \| .* \| .* \| .* \|", report)
+
+
+@pytest.mark.parametrize("kind", ["rehearsal", "sealed"])
+def test_after_passed_gates_the_registered_verdicts_stand_and_no_answer_is_made_up(kind):
+    data = passed(kind)
+    found = Result(migration.upgrade(data))
+    assert (found.answer, found.data["hypotheses"]) == (None, data["hypotheses"])
+    first = screen(text(found))
+    assert "no answer" in found.data["headline"]
+    assert "has no ladder" in found.data["headline"]
+    assert line(first, "| H1").endswith("| **supported** |")
+    assert line(first, "| H3").endswith("| **not supported** on too few answers |")
+
+
+def test_a_lesion_that_cost_nothing_gets_no_verdict_and_no_index():
+    data = copy.deepcopy(passed("sealed"))
+    data["figures"]["specificity"]["target_accuracy_drop"] |= {"estimate": 0.0, "low": -0.1}
+    found = migration.upgrade(data)
+    assert {own["status"] for own in found["hypotheses"].values()} == {"not_estimable"}
+    assert found["metrics"]["specificity_index"] is None
+    assert digits(data["metrics"]["specificity_index"]) not in text(Result(found))
