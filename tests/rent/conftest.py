@@ -4,23 +4,24 @@ from pathlib import Path
 
 import pytest
 
+from qwen_lesion.prereg import HASHED, ROOT
+from qwen_lesion.tools.rent import source
 from tests.rent.machine import SSHD
 from tests.rent.world import World
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 
 
 @pytest.fixture(scope="session")
 def standin(tmp_path_factory):
     """A checkout with the real tools/rent, and a study that takes no time."""
-    code = tmp_path_factory.mktemp("standin")
+    source.copy(HASHED, code := tmp_path_factory.mktemp("standin") / "code")
     shutil.copytree(ROOT / "tools" / "rent", code / "tools" / "rent")
+    shutil.copy(ROOT / "tools" / "__init__.py", code / "tools")
     shutil.copytree(HERE / "standin", code, dirs_exist_ok=True)
-    for name in ("prereg", "data", "protocols", "report", "planted"):
-        (code / name).mkdir()
-    for name in ("prereg", "tools"):
-        shutil.copy(ROOT / name / "__init__.py", code / name)
+    for name in source.FROZEN:
+        if not (code / name).exists():
+            (code / name).mkdir()
     compileall.compile_dir(code, quiet=1, force=True)
     return code
 

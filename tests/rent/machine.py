@@ -51,14 +51,31 @@ PROGRAMS = {
     "date": "echo $(($(/bin/date +%s) + $(cat {world}/offset)))",
     "sleep": "exec /bin/sleep 0.5",
     "flock": '[ "$2" != 10 ] || {{ shift 2; set -- --wait 0.3 "$@"; }}; exec /usr/bin/flock "$@"',
-    "python3": "mkdir -p venv/bin && cp {folder}/bin/python venv/bin/python",
-    "python": """case "$*" in
-"-m pip install"*) echo "$*" >{folder}/installed ;;
-"-m tools.bench --model Qwen3-8B --preflight")
-    exec {python} -m tools.bench --model tiny --preflight ;;
-*) exec {python} "$@" ;;
+    "python3": """case "$*" in
+"-m venv venv") mkdir -p venv/bin && cp {folder}/bin/python venv/bin/python ;;
+*cuInit*) [ ! -e {world}/no-driver ] ;;
+*) exit 1 ;;
 esac""",
+    # The CPU plays the GPU, but only for a program that asks for the GPU.
+    "python": """case "$*" in
+"-m pip install"*) echo "$*" >{folder}/installed; exit ;;
+*"--device cuda"*) ;;
+*) echo "error: this would run on the CPU of a pod whose GPU has failed"; exit 2 ;;
+esac
+for word; do
+    shift
+    case $word in cuda) word=cpu ;; Qwen3-8B) word=tiny ;; esac
+    set -- "$@" "$word"
+done
+exec {python} "$@"
+""",
 }
+# As the official image does, it copies the environment between quotes, with nothing escaped.
+START = """\
+#!/bin/sh
+printenv | sed -nE 's/^([A-Z_]+)=(.*)/export \\1="\\2"/p' | grep -v PUBLIC_KEY >{folder}/environment
+{sshd} -D -f {folder}/config -E {folder}/sshd.log
+"""
 
 
 def processes(marker):
@@ -89,23 +106,25 @@ class Machine:
         values = {"folder": folder, "world": world, "port": self.port, "python": sys.executable}
         for name in ("home", "bin"):
             (folder / name).mkdir(parents=True)
-        files = {"config": CONFIG, "login": LOGIN}
-        files["start"] = f"#!/bin/sh\n{SSHD} -D -f {{folder}}/config -E {{folder}}/sshd.log"
+        files = {"config": CONFIG, "login": LOGIN, "start": START}
         files |= {f"bin/{name}": f"#!/bin/sh\n{text}\n" for name, text in PROGRAMS.items()}
         for name, text in files.items():
-            (folder / name).write_text(text.format(**values))
+            (folder / name).write_text(text.format(**values, sshd=SSHD))
             (folder / name).chmod(0o755)
         (folder / "authorized_keys").write_text(request["env"]["PUBLIC_KEY"])
         self.fingerprint = self.new_host_key()
         if not os.geteuid():
             Path("/run/sshd").mkdir(exist_ok=True)  # root's sshd insists on it
         ours = {"PATH": f"{folder}/bin:/usr/bin:/bin", "MOCK_POD": str(folder)}
-        self.process = subprocess.Popen(
-            shlex.split(request["args"].replace("/start.sh", f"{folder}/start")),
-            env=request["env"] | environment | ours,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self.log = folder / "container.log"
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                shlex.split(request["args"].replace("/start.sh", f"{folder}/start")),
+                env=request["env"] | environment | ours,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
 
     def new_host_key(self):
         """sshd reads it for each connection. The result is the line that the image would log."""

@@ -1,6 +1,7 @@
 """Runpod's REST API v2 on loopback, with the documented shapes and errors, and faults to order."""
 
 import json
+import re
 import secrets
 import threading
 from contextlib import suppress
@@ -43,7 +44,7 @@ class Mock:
         self.faults = {"POST": [], "DELETE": [], "GET": []}
         self.price, self.changes, self.stock = 1.09, {}, {"SECURE": "HIGH", "COMMUNITY": "HIGH"}
         self.spell, self.page, self.billing, self.boots = rfc3339, None, 1.0, True
-        self.log, self.pod_may_delete = None, False
+        self.log, self.pod_may_use = None, set()  # of "REST" and "GraphQL"
         self.lock, self.closing = threading.RLock(), threading.Event()
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.server.mock, self.url = self, f"http://127.0.0.1:{self.server.server_port}/v2"
@@ -162,11 +163,23 @@ class Mock:
                 return self.delete(pod)
         return problem(404)
 
+    def graphql(self, key, kind, body):
+        """Only podTerminate. Its errors come with the status 200."""
+        if kind != "application/json":
+            return problem(400)
+        mutation = r'mutation \{ podTerminate\(input: \{podId: "(\w+)"\}\) \}'
+        asked = re.fullmatch(mutation, json.loads(body)["query"])
+        with self.lock:
+            if asked and asked[1] in self.pods and key == POD_KEY and "GraphQL" in self.pod_may_use:
+                self.delete(asked[1])
+                return 200, {"data": {"podTerminate": None}}
+        return 200, {"errors": [{"message": f"{PRIVATE} refused {key}"}]}
+
     def answer(self, method, url, key, body):
         path, query = url.path.split("/")[2:], dict(parse_qsl(url.query))
         self.observe(method)
         with self.lock:
-            if key not in self.keys and not (key == POD_KEY and self.pod_may_delete):
+            if key not in self.keys and not (key == POD_KEY and "REST" in self.pod_may_use):
                 return None, *problem(403 if key == POD_KEY else 401)
             self.calls.append((method, *path))
             queue = self.faults[method] if path[0] == "pods" else []
@@ -180,7 +193,10 @@ class Handler(BaseHTTPRequestHandler):
     def respond(self):
         mock, body = self.server.mock, self.rfile.read(int(self.headers["Content-Length"] or 0))
         key = (self.headers["Authorization"] or "").removeprefix("Bearer ")
-        fault, status, value = mock.answer(self.command, urlsplit(self.path), key, body)
+        if (self.command, self.path) == ("POST", "/graphql"):
+            fault, status, value = None, *mock.graphql(key, self.headers["Content-Type"], body)
+        else:
+            fault, status, value = mock.answer(self.command, urlsplit(self.path), key, body)
         if fault == "late":
             mock.closing.wait()
         if fault in ("late", "lost"):

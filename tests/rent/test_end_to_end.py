@@ -2,11 +2,16 @@
 
 import json
 import shutil
+import subprocess
+import sys
+import tarfile
 
 import pytest
 
-from qwen_lesion.tools.rent.source import FROZEN
-from tests.rent.conftest import ROOT
+from qwen_lesion.prereg import ROOT
+from qwen_lesion.tools.rent import encode, source
+from qwen_lesion.tools.rent.plan import Plan
+from tests.rent import released
 from tests.rent.world import until
 
 pytestmark = pytest.mark.slow
@@ -20,18 +25,15 @@ def smoked(tmp_path_factory):
 @pytest.fixture
 def code(tmp_path):
     """A copy that no other account can write, as a verifier needs."""
-    for name in FROZEN:
-        shutil.copytree(ROOT / name, tmp_path / "code" / name)
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path / "code")
-    for path in (tmp_path / "code").rglob("*"):
+    source.copy(source.FROZEN, code := tmp_path / "code")
+    for path in [code, *code.rglob("*")]:
         path.chmod(path.stat().st_mode & ~0o022)
-    return tmp_path / "code"
+    return code
 
 
 @pytest.fixture
 def protocol(world, smoked):
-    """The smoke run's protocol, with few held-out items. One smoke run serves both tests."""
+    """The smoke run's protocol, with few held-out items. One smoke run serves all tests."""
     (state := world.folder / "home/.local/state/qwen-lesion").mkdir(parents=True)
     (state / "smoke").symlink_to(smoked)
     text = (ROOT / "tools/rent/smoke.toml").read_text().replace("[items]", "[items]\nholdout = 30")
@@ -51,7 +53,9 @@ def test_a_study_is_stopped_resumed_on_a_new_pod_and_verified(world, protocol):
     assert "r2" in world.json("state.json")["phases"]
     assert "| freeze | not evaluated |" in world.published("report/report.md")
 
-    world.run(commitment=commitment).ends(0, "DONE")
+    world.run(commitment=commitment).ends(0, "frozen, awaiting the verifier")
+    assert not (world.out / "DONE").exists()
+    assert "report/revealed.tar" in world.git("-C", "remote.git", "ls-tree", "-r", "HEAD")
     events = map(json.loads, (world.out / "events.jsonl").read_text().splitlines())
     assert [e.get("phase") for e in events if e["event"] == "started"].count("r2") == 1
     planned = json.loads(world.published("plan.json"))["protocol_sha256"]
@@ -69,13 +73,61 @@ def test_a_study_is_stopped_resumed_on_a_new_pod_and_verified(world, protocol):
     world.run(commitment=commitment).ends(0, "DONE")
     assert json.loads(world.published("report/results.json"))["kind"] == "sealed"
     assert len(world.api.created) == 3
-    assert all(pod in world.published("report/report.md") for pod in world.api.created)
+    assert "3 rentals" in world.published("report/report.md")
+    assert "revealed.tar" not in world.git("-C", "remote.git", "ls-tree", "-r", "HEAD")
+    provenance = json.loads(world.published("report/results.json"))["provenance"]
+    assert provenance["code_sha256"] == json.loads(world.published("plan.json"))["code_sha256"]
 
 
-def test_a_failed_gate_ends_the_rental_with_its_report(world, protocol):
-    protocol.write_text(protocol.read_text() + "\n[r1]\nmin_mass = 1.0\n")
-    model = shutil.copytree(ROOT / "planted" / "aware", world.folder / "my model")
-    world.plan("--protocol", protocol, "--model", model).ends(0)
+def test_an_installed_wheel_rents_for_a_task_from_a_file_until_a_gate_fails(world, protocol):
+    site, build = world.folder / "site", [sys.executable, "-m", "pip", "install", "--no-deps"]
+    subprocess.run([*build, "--quiet", "--no-compile", "--target", site, ROOT], check=True)
+    world.cwd, world.program = world.folder / "home", "qwen_lesion.tools.rent"
+    world.env["PYTHONPATH"] += f":{site}"
+
+    pairs = [(a, b) for a in range(10, 40) for b in range(10, 40)]
+    rows = "\ufeffquestion,answer\r\n" + "".join(
+        f"What is {a} + {b}?,{a + b}\r\n" for a, b in pairs
+    )
+    (table := world.folder / "my tasks" / "Sums 1.csv").parent.mkdir()
+    table.write_bytes(rows.encode())
+    task = '[tasks.sums]\nfile = "my tasks/Sums 1.csv"\nscorer = "number"\n[r1]\nmin_mass = 1.0\n'
+    protocol.write_text(f'off_target = ["facts", "sums"]\n{protocol.read_text()}\n{task}')
+    shutil.copytree(ROOT / "planted" / "aware", world.cwd / "my model")
+    world.plan("--protocol", "../small.toml", "--model", "~/my model").ends(0)
+
+    table.write_bytes(rows.encode() + b"What is 1 + 1?,2\r\n")
+    world.run().ends(2, "was planned")
+    table.write_bytes(rows.encode())
     world.run().ends(3, "DONE")
     assert json.loads(world.published("report/results.json"))["gates"]["R1"]["status"] == "failed"
     assert world.json("DONE")["outcome"] == "stopped by a gate"
+    assert (world.out / "tasks/sums.csv").read_bytes() == rows.encode()
+    with tarfile.open(world.out / "bundle.tar") as bundle:
+        assert "study/tasks/sums.csv" in bundle.getnames()
+
+
+def test_the_rentals_of_version_0_1_are_reported_and_go_on(world, protocol):
+    world.earlier = released.unpack(world.folder)
+    for name in ("half", "stopped"):  # the notebook as that version left it
+        plan = Plan.find(world.folder / "runs" / name)
+        (checkout := plan.notebook.checkout / name).mkdir()
+        (checkout / "plan.json").write_bytes(encode(plan.public))
+    world.git("-C", "notebook", "add", ".")
+    world.git("-C", "notebook", "commit", "-m", "Plans")
+    world.git("-C", "notebook", "push")
+
+    world.out = world.folder / "runs" / "stopped"
+    world.run().ends(3, "DONE")
+    assert json.loads(world.published("report/results.json"))["gates"]["R1"]["status"] == "failed"
+    assert world.api.created == []
+
+    world.out, correction = world.folder / "runs" / "half", ("--correction", "r1", "version 0.2")
+    rows = (world.out / "pilot/rows.jsonl").read_bytes()
+    world.run(*correction).ends(2, "`plan` again")
+    world.start("-m", "tools.rent", "plan", "--out", world.out).ends(0)
+    world.run().ends(2, "the code changed under this run")
+    world.run(*correction).ends(3, "DONE")
+    assert (world.out / "superseded/1/pilot/rows.jsonl").read_bytes() == rows
+    planned = json.loads(world.published("plan.json"))["protocol_sha256"]
+    assert world.json("register/result.json")["protocol_sha256"] == planned

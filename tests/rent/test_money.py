@@ -2,11 +2,12 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 
 from qwen_lesion.tools.rent.settings import GRACE, HOUR
-from tests.rent.mock import go_time, rfc3339
+from tests.rent.mock import POD_KEY, go_time, rfc3339
 from tests.rent.world import until
 
 BOTH_BATCHES = "first batch\nbatch in hand\n"
@@ -122,7 +123,7 @@ def test_after_kill_9_the_watchdog_syncs_and_deletes_and_the_study_resumes(plann
     assert rows(world) == BOTH_BATCHES
 
     world.clear("hold")
-    world.run().ends(0, "DONE")
+    world.run().ends(0, "awaiting the verifier")
     assert rows(world) == BOTH_BATCHES * 2
     first, second = world.attempts
     assert first.pod != second.pod
@@ -139,8 +140,9 @@ def test_after_a_reboot_status_warns_and_stop_syncs_and_deletes(planned):
     assert rows(world) == BOTH_BATCHES
 
 
-def test_with_nobody_at_home_the_pod_deletes_itself_and_the_bill_settles_it(planned):
-    world, world.api.pod_may_delete = planned, True
+@pytest.mark.parametrize("api", ["REST", "GraphQL"])
+def test_with_nobody_at_home_the_pod_deletes_itself_and_the_bill_settles_it(planned, api):
+    world, world.api.pod_may_use = planned, {api}
     power_cut(world, world.at_work())
     assert not world.api.deleted
     world.advance(4 * HOUR)
@@ -151,6 +153,25 @@ def test_with_nobody_at_home_the_pod_deletes_itself_and_the_bill_settles_it(plan
     world.api.keys.add("rpa_other")
     world.rent("stop", "--now", RUNPOD_API_KEY="rpa_other").ends(4, "another API key made it")
     world.rent("stop", "--now").ends(0, "$4.36 (reconciled with billing)")
+
+
+def test_a_pod_that_may_not_delete_itself_logs_it_and_never_its_key(planned):
+    world = planned
+    power_cut(world, world.at_work())
+    (machine,) = world.api.machines.values()
+    script = f". {machine.folder}/environment && printenv RUNPOD_API_KEY"
+    sourced = subprocess.run(["bash", "-c", script], env={}, capture_output=True, text=True)
+    assert (sourced.stdout, sourced.stderr) == (f"{POD_KEY}\n", "")
+
+    assert machine.log.read_text() == ""
+    world.advance(5 * HOUR)
+    until(lambda: machine.log.read_text().count("GraphQL") >= 2)
+    assert set(machine.log.read_text().splitlines()) == {
+        "lease guard: REST DELETE failed (403)",
+        "lease guard: GraphQL podTerminate failed (200, with errors)",
+    }
+    world.rent("stop", "--now").ends(0)
+    world.rent("status").ends(0, "the pod had failed to delete itself for 6")
 
 
 def test_the_deadline_comes_in_the_middle_of_a_phase(planned):

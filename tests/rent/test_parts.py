@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("httpx2", reason="needs the `rent` extra")
 
 from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner.journal import write
 from qwen_lesion.tools.rent import (
     checksums,
     encode,
@@ -17,14 +18,14 @@ from qwen_lesion.tools.rent import (
     pods,
     source,
     ssh,
-    write,
 )
 from qwen_lesion.tools.rent.ledger import Attempt, Ledger
-from qwen_lesion.tools.rent.provider import Failure, Provider, timestamp
+from qwen_lesion.tools.rent.provider import URL, Failure, Offer, Provider, timestamp
 from qwen_lesion.tools.rent.settings import HOUR, Limits, Machine
 from tests.rent.mock import KEY, PRIVATE, Mock
 
 NAME = "qwen-lesion-00000000000000aa"
+NEEDS = {"model": 1e9, "preflight": 20e9, "files": 1e9}
 
 
 @pytest.fixture
@@ -95,13 +96,25 @@ def test_a_lease_is_shortened_by_a_higher_rate_and_never_extended(api, provider,
 
 def test_community_cloud_is_taken_only_on_request_and_without_secure_stock(api, provider, ledger):
     def cloud(community):
-        return lease.quote(ledger, provider, "study", Limits(), Machine(community=community)).cloud
+        machine = Machine(community=community)
+        return lease.quote(ledger, provider, "study", Limits(), machine, NEEDS).cloud
 
     assert cloud(True) == "SECURE"
     api.stock["SECURE"] = "NONE"
     assert cloud(True) == "COMMUNITY"
     with pytest.raises(Refusal, match="in stock"):
         cloud(False)
+
+
+def test_a_card_must_hold_the_preflight_even_for_a_small_model():
+    with pytest.raises(Refusal, match="the preflight needs 20 GB"):
+        lease.require_room(NEEDS, Offer("", 16, "SECURE", 0.2, True), Machine())
+
+
+def test_the_guard_asks_the_api_that_the_controller_asks(provider):
+    provider.url = URL  # it is only read here
+    env = lease.request(attempt(), provider, "")["env"]
+    assert env["LEASE_GRAPHQL"] == "https://api.runpod.io/graphql"
 
 
 def test_a_torn_line_is_passed_over_and_nothing_is_ever_removed(ledger):
@@ -118,7 +131,7 @@ def test_a_damaged_ledger_forbids_renting_but_not_deleting(api, provider, ledger
     ledger.note(first, "pod", pod=api.add({"name": NAME}), rate=1.5)
     ledger.path.write_text(ledger.path.read_text().replace('"rate": 1.5', '"rate": 0.5'))
     with pytest.raises(Refusal, match=r"line 2 .* is damaged"):
-        lease.terms(ledger, Limits(), "study", 1.0)
+        lease.terms(ledger.read(), Limits(), "study", 1.0)
     pods.sweep(ledger, provider)
     assert (api.pods, ledger.read().open) == ({}, [])
 

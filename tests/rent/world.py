@@ -48,6 +48,8 @@ class World:
         self.folder, self.code, self.offset, self.commands = folder, code, 0, []
         self.out, self.ledger = folder / "runs" / "my study", Ledger(folder / "ledger.jsonl")
         self.marker, self.exposed, self.before_create = f"MOCK_WORLD={folder}", [], []
+        self.cwd, self.program = code, "tools.rent"
+        self.earlier = []  # the pods of a ledger that a test brings
         self.advance(0)
         self.api = Mock(folder, self.now, self.observe)
         # Somebody else's pod, named almost like one of ours.
@@ -116,7 +118,7 @@ class World:
         with log.open("wb") as file:
             process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
-                cwd=self.code,
+                cwd=self.cwd,
                 env=self.env | env,
                 stdout=file,
                 stderr=subprocess.STDOUT,
@@ -126,7 +128,7 @@ class World:
 
     def rent(self, command, *options, **env):
         return self.start(
-            "-m", "tools.rent", command, "--ledger", self.ledger.path, *options, **env
+            "-m", self.program, command, "--ledger", self.ledger.path, *options, **env
         )
 
     def plan(self, *options):
@@ -136,7 +138,7 @@ class World:
 
     def run(self, *options, commitment=COMMITMENT, **env):
         options = "--out", self.out, "--commitment", commitment, *options
-        return self.start("-m", "tools.rent", "run", *options, **env)
+        return self.start("-m", self.program, "run", *options, **env)
 
     def at_work(self, command=None):
         """A command that the stand-in holds in the middle of a phase."""
@@ -171,8 +173,8 @@ class World:
         if self.ledger.path.exists():
             book = self.ledger.read()
             assert (book.open, book.damaged) == ([], [])
-            assert [a.pod for a in self.attempts if a.pod] == self.api.created
-            for attempt in self.attempts:
+            assert [a.pod for a in self.attempts if a.pod] == self.earlier + self.api.created
+            for attempt in self.attempts[len(self.earlier) :]:
                 charge = self.api.charge(attempt.pod) if attempt.pod else 0
                 assert attempt.usd >= charge - 1e-9
                 assert not attempt.billed or attempt.usd == pytest.approx(charge)
@@ -184,5 +186,7 @@ class World:
         assert [path for path in files if KEY.encode() in path.read_bytes()] == []
         assert list(self.folder.glob("home/**/key")) == []
         shown = self.git("-C", "remote.git", "log", "--all", "--patch")
+        pods = [text for a in self.attempts for text in (a.name, a.pod)] if shown else []
+        assert [text for text in pods if text and text in shown] == []
         shown += "".join(command.text for command in self.commands).replace(self.api.url, "")
         assert [text for text in (KEY, POD_KEY, PRIVATE, "127.0.0.1") if text in shown] == []

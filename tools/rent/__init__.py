@@ -8,14 +8,14 @@ import hashlib
 import json
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.prereg import Refusal
 
-ROOT = Path(__file__).resolve().parents[2]
 FORMAT = 1  # of every file that these modules store
 DONE, REFUSED, GATE_STOP, STRANDED = 0, 2, 3, 4
 
@@ -47,39 +47,24 @@ def iso(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def sha256(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def checksums(folder: Path) -> dict[str, str]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): sha256(path) for path in files}
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in files}
 
 
-def write(path: Path, data: bytes) -> None:
-    """Afterwards `path` holds all of `data`, or else all that it held before."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def encode(value: Mapping[str, object]) -> bytes:
+    return json.dumps({"format": FORMAT, **value}, indent=1, allow_nan=False).encode() + b"\n"
 
 
-def encode(value: Json) -> bytes:
-    return json.dumps({"format": FORMAT} | value, indent=1, allow_nan=False).encode() + b"\n"
-
-
-def load(path: Path) -> Json:
-    """A stored JSON file, which is empty if there is none."""
+def load(path: Path) -> dict[str, Any]:
+    """A file that `encode` made, which is empty if there is none."""
     try:
-        value: Json = json.loads(path.read_bytes())
+        value: dict[str, Any] = json.loads(path.read_bytes())
         if value["format"] == FORMAT:
             return value
     except FileNotFoundError:

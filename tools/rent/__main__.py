@@ -14,19 +14,23 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from qwen_lesion.prereg import Refusal
-from qwen_lesion.tools.rent import DONE, REFUSED, STRANDED, say, state_folder
-from qwen_lesion.tools.rent.ledger import Ledger
-from qwen_lesion.tools.rent.settings import Limits, Machine
+from qwen_lesion.runner import starting
 
-try:
-    from qwen_lesion.tools.rent import control, plan, pods, study, verifier
-    from qwen_lesion.tools.rent.provider import Provider
-except ModuleNotFoundError as missing:
-    say(f"error: {missing.name} is missing: pip install '.[rent]'", error=True)
-    sys.exit(REFUSED)
+with starting():
+    from qwen_lesion.prereg import Refusal
+    from qwen_lesion.tools.rent import DONE, REFUSED, STRANDED, say, state_folder
+    from qwen_lesion.tools.rent.ledger import Ledger
+    from qwen_lesion.tools.rent.settings import WORKING_SHARE, Limits, Machine
+
+    try:
+        from qwen_lesion.tools.rent import control, plan, pods, study, verifier
+        from qwen_lesion.tools.rent.provider import Provider
+    except ModuleNotFoundError as missing:
+        say(f"error: {missing.name} is missing: install the project's `rent` extra", error=True)
+        sys.exit(REFUSED)
 
 Settings = TypeVar("Settings", Limits, Machine)
+COMMAND = f"python -m {__package__}"
 PROGRAMS = ("git", "rsync", "ssh", "ssh-keygen", "ssh-keyscan")
 
 
@@ -36,7 +40,16 @@ class Parser(argparse.ArgumentParser):
 
 
 def path(text: str | Path) -> Path:
-    return Path(text).expanduser().resolve()
+    return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111  (pathlib raises on ~nobody)
+
+
+def protocol(text: str) -> str:
+    """A file as it reads from any folder, or else the name of a shipped protocol."""
+    return str(path(Path(text).parent) / Path(text).name) if path(text).is_file() else text
+
+
+def model(text: str) -> str:
+    return str(path(text)) if text and path(text).is_dir() else text
 
 
 def commitment(text: str) -> str:
@@ -46,7 +59,7 @@ def commitment(text: str) -> str:
 
 
 def arguments() -> argparse.Namespace:
-    parser = Parser(prog="python -m tools.rent", description=__doc__)
+    parser = Parser(prog=COMMAND, description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {
         name: commands.add_parser(name, help=meaning, description=meaning)
@@ -60,11 +73,16 @@ def arguments() -> argparse.Namespace:
     }
     for name in ("plan", "run"):
         add = parsers[name].add_argument
-        add("--protocol", metavar="FILE", help="a protocol file, or the name of a shipped one")
-        add("--model", metavar="ID_OR_DIR", help="another model than the protocol's")
+        add(
+            "--protocol",
+            metavar="FILE",
+            type=protocol,
+            help="a protocol file, or the name of a shipped one",
+        )
+        add("--model", metavar="ID_OR_DIR", type=model, help="another model than the protocol's")
         add("--out", metavar="DIR", type=path, help="the run folder (runs/PROTOCOL)")
     add = parsers["plan"].add_argument
-    add("--notebook", metavar="DIR", type=path, required=True, help="a git checkout with a remote")
+    add("--notebook", metavar="DIR", type=path, help="a git checkout with a remote, to publish in")
     add = parsers["run"].add_argument
     add("--commitment", metavar="HEX", type=commitment, required=True, help="the verifier's")
     add("--correction", nargs=2, metavar=("PHASE", "WHY"), help="go on after a fix to the code")
@@ -77,16 +95,15 @@ def arguments() -> argparse.Namespace:
     add("--now", action="store_true", help="delete at once, without a last sync")
     add("--same-account", action="store_true", help="this key sees the pods of the ledger's keys")
 
-    ledger = str(state_folder() / "ledger.jsonl")
     for name in ("plan", "verify", "status", "stop"):
         add = parsers[name].add_argument
-        add("--ledger", metavar="FILE", type=path, default=ledger, help="one for both accounts")
+        add("--ledger", metavar="FILE", type=path, help="one for both accounts")
     for name in ("plan", "verify"):
         add = parsers[name].add_argument_group("settings").add_argument
         for field in (*fields(Limits), *fields(Machine)):
             option, meaning = f"--{field.name.replace('_', '-')}", field.metadata["help"]
             if field.type is bool:
-                add(option, action="store_true", default=None, help=meaning)
+                add(option, action=argparse.BooleanOptionalAction, help=meaning)
             else:
                 add(
                     option,
@@ -99,7 +116,29 @@ def arguments() -> argparse.Namespace:
 
 def settings(args: argparse.Namespace, defaults: Settings) -> Settings:
     given = {field.name: getattr(args, field.name) for field in fields(defaults)}
-    return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+    given = {name: value for name, value in given.items() if value is not None}
+    if isinstance(defaults, Limits) and "budget" in given:
+        given.setdefault("no_new_work", min(defaults.no_new_work, WORKING_SHARE * args.budget))
+    return replace(defaults, **given)
+
+
+def make_plan(args: argparse.Namespace, provider: Provider) -> None:
+    """What is not given stays as it was last planned, so that no limit rises unasked."""
+    old = plan.Plan.find(args.out)
+    limits = settings(args, old.limits if old else Limits())
+    machine = settings(args, old.machine if old else Machine())
+    ledger = old.ledger if old and not args.ledger else ledger_of(args)
+    checkout = args.notebook or (old.notebook.checkout if old else None)
+    plan.make(provider, args.out, ledger, checkout, args.protocol, args.model, limits, machine)
+    if checkout:
+        command = f"{COMMAND} run --out {shlex.quote(str(args.out))} --commitment HEX"
+        say("The plan is published, and nothing was spent. To rent:", f"  {command}")
+    else:
+        say("Nothing was spent or published. Before `run`, plan again with --notebook DIR.")
+
+
+def ledger_of(args: argparse.Namespace) -> Ledger:
+    return Ledger(args.ledger or state_folder() / "ledger.jsonl")
 
 
 def dispatch(args: argparse.Namespace, key: str) -> int:
@@ -108,17 +147,16 @@ def dispatch(args: argparse.Namespace, key: str) -> int:
             raise Refusal(f"install {' and '.join(lacking)} first")
         args.out = args.out or path(Path("runs", Path(args.protocol or "registered").stem))
     if args.command == "run":
-        found = plan.Plan.read(args.out)
+        if not (found := plan.Plan.find(args.out)):
+            raise Refusal(
+                f"{args.out} has no plan: begin with `plan`, or name its folder with --out"
+            )
         options = args.protocol, args.model, args.commitment, args.correction
         return study.run(Provider(key), found, *options)
 
-    ledger = Ledger(args.ledger)
+    ledger = ledger_of(args)
     if args.command == "plan":
-        limits, machine = settings(args, Limits()), settings(args, Machine())
-        chosen = args.protocol or "registered", args.model, limits, machine
-        plan.make(Provider(key), args.out, ledger, args.notebook, *chosen)
-        command = f"python -m tools.rent run --out {shlex.quote(str(args.out))} --commitment HEX"
-        say("The plan is published, and nothing was spent. To rent:", f"  {command}")
+        make_plan(args, Provider(key))
     elif not ledger.path.exists():  # a new one would hide what was spent, and any pod
         raise Refusal(f"there is no ledger {ledger.path}: give the --ledger that `plan` was given")
     elif args.command == "verify":

@@ -1,26 +1,25 @@
 """The way out of every run: the bill, the report, its publication and the audit (S46, S47)."""
 
 import time
-from pathlib import Path
 
-from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg import ROOT, Refusal
+from qwen_lesion.runner.journal import write
 from qwen_lesion.tools.rent import (
     DONE,
     GATE_STOP,
-    ROOT,
     Ended,
     encode,
     iso,
-    load,
     notebook,
     outputs,
     pods,
     say,
     source,
-    write,
 )
 from qwen_lesion.tools.rent.plan import Plan
 from qwen_lesion.tools.rent.provider import Provider
+
+FROZEN = "frozen, awaiting the verifier"
 
 
 class Crash(Ended):
@@ -29,18 +28,21 @@ class Crash(Ended):
 
 def phases(plan: Plan) -> list[tuple[str, str, str]]:
     """The name, status and summary of each finished phase, in order."""
-    done = load(plan.out / "state.json").get("phases", {})
+    done = outputs.done(plan.out)
     names = [name for name in plan.public["phases"] if name in done]
-    results = {name: load(plan.out / name / "result.json") for name in names}
+    results = {name: outputs.read(plan.out, f"{name}/result.json") for name in names}
     return [(name, r.get("status", "done"), r["summary"]) for name, r in results.items()]
 
 
-def frozen(out: Path) -> bool:
-    return "freeze" in load(out / "state.json").get("phases", {})
+def stopped(plan: Plan) -> bool:
+    return any(status == "failed" for _, status, _ in phases(plan))
 
 
-def registered(out: Path) -> str | None:
-    return load(out / "register" / "result.json").get("protocol_sha256")
+def standing(plan: Plan) -> str:
+    """Of a study that has its bundle. Until the verifier's result is in, nothing is scored."""
+    if stopped(plan):
+        return "stopped by a gate"
+    return "finished" if (plan.out / "sealed.json").exists() else FROZEN
 
 
 def tables(plan: Plan) -> list[str]:
@@ -62,14 +64,16 @@ def progress(plan: Plan, status: str) -> bytes:
 
 def draw(plan: Plan, end: Ended | None) -> int | None:
     """Write report/. With a bundle that is run.py's last phase, whose exit status is returned."""
-    out = plan.out
-    for stale in (out / "report").glob("*.*"):
-        stale.unlink()
+    out, report = plan.out, plan.out / "report"
+    if not (report / "results.json").exists():
+        (report / "report.md").unlink(missing_ok=True)  # of a rental that was cut short
+    elif end:  # these results are outdated, and must not be published beside the failure
+        report.rename(outputs.private(out) / f"report-{time.time_ns()}")
     if not end:
         done = source.python(ROOT / "run.py", "--out", out, "--phase", "report")
         if done.returncode not in (DONE, GATE_STOP):
             raise Refusal(f"no pod is left, but the report failed: {source.cause(done)}")
-        say(*done.stdout.splitlines()[len(phases(plan)) : -1])
+        say(*done.stdout.splitlines()[1 + len(phases(plan)) : -1])  # the verdicts
         return done.returncode
     page = notebook.page(
         f"Report of {out.name}",
@@ -78,7 +82,7 @@ def draw(plan: Plan, end: Ended | None) -> int | None:
         f"Protocol `{plan.public['protocol_sha256']}`. All figures are from development data.",
         *tables(plan),
     )
-    write(out / "report" / "report.md", page)
+    write(report / "report.md", page)
     return None
 
 
@@ -96,23 +100,24 @@ def publish(plan: Plan, status: str) -> bool:
 
 
 def complete(provider: Provider, plan: Plan, end: Ended | None) -> int:
-    """`end` is what cut the study short. A rental that can simply be resumed gets no DONE."""
+    """`end` is what cut the study short. One that is to be resumed or scored gets no DONE."""
     out, ledger = plan.out, plan.ledger
     (out / "DONE").unlink(missing_ok=True)
     pods.reconcile(ledger, provider)
     summary = ledger.read().summary()
     write(out / "ledger.json", encode(summary))
     status = draw(plan, end)
-    outcome = end.outcome if end else "stopped by a gate" if status == GATE_STOP else "finished"
+    outcome = end.outcome if end else standing(plan)
     published = publish(plan, outcome)
     left = pods.leftovers(ledger, provider)
     checks = {
-        "study_ended": not end or isinstance(end, Crash),
-        "protocol_as_planned": registered(out) in (None, plan.public["protocol_sha256"]),
+        "protocol_as_planned": plan.followed,
         "checksums_hold": not outputs.damaged(out),
         "report_published": published,
         "no_pod_listed": not left,
     }
+    failed = [name for name, holds in checks.items() if not holds]
+    checks["study_ended"] = isinstance(end, Crash) if end else outcome != FROZEN
     spend = {"usd": summary["total_usd"], "basis": "billed" if summary["billed"] else "estimate"}
     audit = encode({"time": iso(time.time()), "outcome": outcome, "checks": checks, "spend": spend})
     write(out / "completion.json", audit)
@@ -124,12 +129,13 @@ def complete(provider: Provider, plan: Plan, end: Ended | None) -> int:
         say("DONE: the checksums hold, no pod is left, and the report is published.")
     if end:
         raise Refusal(f"{end}. Running this again resumes from the synced outputs")
-    if failed := [name for name, holds in checks.items() if not holds]:
-        raise Refusal(
-            f"DONE is not written, as {', '.join(failed)} failed: running this again is free"
+    if failed:
+        raise Refusal(f"the check {', '.join(failed)} failed: running this again is free")
+    if outcome == FROZEN:
+        say(
+            f"The study is {FROZEN}: no pod is left, and the rehearsal's report is published.",
+            f"Next, the verifier's account runs `verify` on a copy of {out / 'bundle.tar'}.",
         )
-    if status == GATE_STOP:
+    elif stopped(plan):
         say("A gate stopped the study, which is a result. There is nothing to verify.")
-    elif not (out / "sealed.json").exists():
-        say(f"Next, the verifier's account runs `verify` on a copy of {out / 'bundle.tar'}.")
     return status or DONE

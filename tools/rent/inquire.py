@@ -1,20 +1,36 @@
-"""What only the study's own code can tell, as a program: a question in, an answer out, in JSON."""
+"""What only the study's own code can tell, as a program: a question in, an answer out, in JSON.
+
+It makes every refusal of run.py and verify.py that needs no GPU, so that none is paid for.
+"""
 
 import json
 import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.prereg.design import protocol
-from qwen_lesion.prereg.seal import audit, bundle
-from qwen_lesion.prereg.seal import shot as seal
-from qwen_lesion.runner import console, machine, options
-from qwen_lesion.runner.folder import PHASES
+import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
+
+from qwen_lesion import qwen3, verify
+from qwen_lesion.models import checkpoint
+from qwen_lesion.prereg import ROOT, Refusal
+from qwen_lesion.prereg.design import items, protocol
+from qwen_lesion.prereg.design.plan import Plan, stored_paths
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.prereg.seal import archive, audit, bundle, shot
+from qwen_lesion.prereg.stored import digest
+from qwen_lesion.runner import console, corrections, home, journal, location, machine, options
+from qwen_lesion.runner.folder import PHASES, Options, RunFolder, State
+from qwen_lesion.runner.location import Location
+from qwen_lesion.tools.bench import shapes
+from qwen_lesion.tools.rent.settings import PREFLIGHT_MODEL
+from qwen_lesion.tools.rent.source import Needs, Scoring, Study
 
 
-def toml(value: Any) -> str:
+def toml(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {toml(entry)}" for key, entry in value.items()) + "}"
     if isinstance(value, list):
@@ -22,46 +38,151 @@ def toml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def about_protocol(name: str, model: str | None, planned: Json | None) -> Json:
-    """The protocol as run.py will resolve it on a GPU. A revision that was planned stays pinned."""
-    dtype = "bfloat16" if protocol.load(name)["model"]["dtype"] == "auto" else None
-    given = {"model": model, "dtype": dtype, "device": None}
-    old = {"protocol": planned, "model_folder": None} if planned else {}
-    resolved = options.resolve(name, given, old)
-    found = resolved["protocol"]
-    folder = resolved["model_folder"] or machine.folder_of(found["model"]["id"])
+def uploads(design: Plan) -> dict[str, str]:
+    """The resolved protocol, and its tasks' files under the names that it records."""
+    keys, files = protocol.flatten(design.protocol), {}
+    for task, kept in stored_paths(design.protocol).items():
+        path = keys[f"tasks.{task}.file"] = f"tasks/{task}/{keys[f'tasks.{task}.file']}"
+        files[path] = design.files[kept].decode()
+    return files | {"protocol.toml": "".join(f"{k} = {toml(v)}\n" for k, v in keys.items())}
+
+
+def size_on_hub(model: Location, name: str) -> int:
+    """0 if there is no such file. The hub is asked as the pod will ask it, without a token."""
+    url = hf_hub_url(str(model.source), name, revision=model.revision)
+    try:
+        return get_hf_file_metadata(url, token=False).size or 0
+    except EntryNotFoundError:
+        return 0
+    except RepositoryNotFoundError:
+        raise Refusal(
+            f"{model.source} is gated or private, and no token is sent to a pod: download it, and "
+            "give its folder as --model"
+        ) from None
+
+
+def download_bytes(model: Location) -> int:
+    folder = model.folder(weights=False)
+    single = size_on_hub(model, checkpoint.single_file(folder).name)
+    shards = [size_on_hub(model, name) for name in checkpoint.shard_names(folder)]
+    if not single and not (shards and all(shards)):
+        raise Refusal(f"{model.source} holds no whole set of safetensors weights for a pod to load")
+    return single + sum(shards)
+
+
+def require_loadable(folder: Path, config: qwen3.Config, dtype: torch.dtype) -> None:
+    """Load the weights as the pod will, but each tensor over the last, so that any fits."""
+    wanted = qwen3.Model(config, "meta", dtype).weights
+    room = torch.empty(max(weight.numel() for weight in wanted.values()), dtype=dtype)
+    weights = {name: room[: weight.numel()].view(weight.shape) for name, weight in wanted.items()}
+    checkpoint.fill(weights, folder, config.tied)
+
+
+def upload_bytes(folder: Path) -> int:
+    files = [path for path in folder.rglob("*") if "/." not in f"/{path.relative_to(folder)}"]
+    return sum(path.stat().st_size for path in files if path.is_file())
+
+
+def needs(design: Plan, model: Location) -> Needs:
+    config, _ = machine.examine(design, model)
+    if isinstance(model.source, Path):
+        require_loadable(model.source, config, getattr(torch, design.protocol["model"]["dtype"]))
+        files = upload_bytes(model.source)
+    else:
+        files = download_bytes(model)
     return {
-        "protocol": found,
-        "sha256": protocol.digest(found),
-        "toml": "".join(f"{k} = {toml(v)}\n" for k, v in protocol.flatten(found).items()),
-        "model_folder": folder and str(folder),
-        "code": bundle.hashes(bundle.audited()),
-        "packages": machine.describe(machine.device("cpu"))["packages"],
-        "phases": PHASES,
+        "model": machine.needed_bytes(config, design.protocol),
+        "preflight": machine.needed_bytes(shapes.SHAPES[PREFLIGHT_MODEL], protocol.registered()),
+        "files": files,
     }
 
 
-def about_bundle(path: str, home: str, model: str | None) -> Json:
-    """Every refusal of verify.py that needs no GPU, so that none is paid for."""
-    (frozen, study), place = audit.check(Path(path)), Path(home)
-    secret = seal.read(place)
-    seal.require_protected_code(place)
-    tools = Path(__file__).resolve().parents[1]
-    for file in [tools, *tools.rglob("*")]:  # they run in this account too
+def new_study(name: str, model: str | None, planned: Protocol | None) -> tuple[Plan, Location]:
+    """As run.py will resolve it on a GPU. A revision that was planned stays pinned."""
+    given = cast(Options, dict.fromkeys(Options.__annotations__))
+    given["dtype"] = "bfloat16" if protocol.load(name)["model"]["dtype"] == "auto" else None
+    pinned = None
+    if planned:
+        state = State(options=given, protocol=planned, model_folder=None, phases={}, corrections=[])
+        pinned = RunFolder(Path(), state)
+    design, place = options.choose(options.Request(name, model, None, given), pinned, given)
+    items.require_enough(design)
+    return design, place
+
+
+def begun_study(run: RunFolder, name: str | None, model: str | None) -> tuple[Plan, Location]:
+    """The run's own, which any protocol or model that is named again must be."""
+    run.state["model_folder"], given = None, run.state["options"]  # that folder was the pod's
+    design, place = options.choose(options.Request(name, model, run.folder, given), run, given)
+    options.require_same_study(run, design.protocol, place)
+    return design, place
+
+
+def review(run: RunFolder, correction: list[str] | None) -> tuple[bool, str | None]:
+    """Whether a correction is to be recorded, and why this code may not measure, if it may not."""
+    if correction and corrections.propose(run, correction[0], correction[1]):
+        return True, None
+    try:
+        run.require_same_code()
+    except Refusal as refusal:  # which a frozen study, with nothing to measure, need not heed
+        return False, str(refusal)
+    return False, None
+
+
+def about_study(
+    name: str | None,
+    model: str | None,
+    planned: Protocol | None,
+    begun: str | None,
+    correction: list[str] | None,
+) -> Study:
+    corrects, obstacle = False, None
+    if begun and (run := RunFolder.open(Path(begun))):
+        design, place = begun_study(run, name, model)
+        corrects, obstacle = review(run, correction)
+    else:
+        design, place = new_study(name or "registered", model, planned)
+    return {
+        "protocol": dict(design.protocol),
+        "sha256": digest(design.protocol),
+        "uploads": uploads(design),
+        "model_folder": str(place.source) if isinstance(place.source, Path) else None,
+        "needs": needs(design, place),
+        "code": bundle.own_code(),
+        "corrects": corrects,
+        "obstacle": obstacle,
+        "packages": machine.describe(machine.device("cpu"))["packages"],
+        "phases": list(PHASES),
+    }
+
+
+def about_bundle(path: str, own: str, out: str, model: str | None) -> Scoring:
+    checked, secret = audit.check(archive.read(Path(path)), Path(path)), home.secret(Path(own))
+    home.require_protected_code(Path(own))
+    for file in [ROOT / "tools", *(ROOT / "tools").rglob("*")]:  # they run in this account too
         if file.stat().st_uid not in (0, os.geteuid()) or file.stat().st_mode & 0o022:
             raise Refusal(f"another account can write {file}: use your own copy (chmod -R go-w)")
-    seal.require_sealable(frozen, study, secret)
-    seal.admit(place, frozen)
-    source, _ = machine.source(study.protocol, model)
+    shot.require_sealable(checked, secret)
+    record = Path(own, "shot.json")
+    shot.admit(journal.load(record) if record.exists() else None, checked.bundle, released=False)
+    verify.require_free(Path(out), checked.bundle.sha256)
+
+    design, registered = checked.study.plan, checked.study.results["register"]
+    place = location.recorded(design.protocol["model"], model)
+    folder = place.source if isinstance(place.source, Path) else None
+    if folder:
+        machine.require_recorded(machine.file_hashes(folder), registered["model"]["files"])
     return {
-        "model_folder": str(source) if isinstance(source, Path) else None,
-        "packages": study.results["register"]["packages"],
+        "model_folder": str(folder) if folder else None,
+        "needs": needs(design, place),
+        "packages": registered["packages"],
     }
 
 
 def main() -> int:
     question = json.load(sys.stdin)
-    answer = about_bundle(**question) if "home" in question else about_protocol(**question)
+    with redirect_stdout(sys.stderr):
+        answer = about_bundle(**question) if "own" in question else about_study(**question)
     print(json.dumps(answer))
     return console.DONE
 

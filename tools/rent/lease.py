@@ -1,5 +1,7 @@
 """One pod from its quote to its confirmed deletion (S43, S44)."""
 
+import base64
+import math
 import secrets
 import signal
 import subprocess
@@ -7,22 +9,30 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urljoin
 
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.tools.rent import Ended, iso, pods, say, ssh, watchdog, write
-from qwen_lesion.tools.rent.ledger import Attempt, Ledger
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner.journal import write
+from qwen_lesion.tools.rent import Ended, iso, pods, say, ssh, watchdog
+from qwen_lesion.tools.rent.ledger import Attempt, Book, Ledger
 from qwen_lesion.tools.rent.provider import Failure, Offer, Pod, Provider
-from qwen_lesion.tools.rent.settings import GRACE, HOUR, SHORTEST_LEASE, Limits, Machine
+from qwen_lesion.tools.rent.settings import (
+    GRACE,
+    HOUR,
+    PREFLIGHT_MODEL,
+    SHORTEST_LEASE,
+    Limits,
+    Machine,
+)
+from qwen_lesion.tools.rent.source import Needs
 
 BOOT = 900  # seconds for pulling the image and starting sshd
 SETUP = 1800  # and for the packages and the preflight
-PREFLIGHT = ("-m", "tools.bench", "--model", "Qwen3-8B", "--preflight")
-# Part of the pod's start command, so that it needs neither SSH nor us. The key is the pod's own.
-GUARD = (
-    'while [ "$(date +%s)" -lt "$LEASE_END" ]; do sleep 5; done; '
-    'while :; do echo "Authorization: Bearer $RUNPOD_API_KEY" | '
-    'curl -sS -m 30 -o /dev/null -H @- -X DELETE "$LEASE_API/pods/$RUNPOD_POD_ID"; sleep 30; done'
-)
+USABLE = 0.9  # of a card's listed GiB: error correction and CUDA's own context take the rest
+PACKAGES_GB = 15  # an allowance for torch with CUDA's libraries, their download and the outputs
+CUDA = ("--device", "cuda")  # or a pod whose GPU fails would go on with its CPU, at the same price
+PREFLIGHT = ("-m", "tools.bench", "--model", PREFLIGHT_MODEL, "--preflight", *CUDA)
+GUARD = Path(__file__).with_name("guard.sh")
 
 
 @contextmanager
@@ -48,13 +58,29 @@ def choose(found: Sequence[Offer], machine: Machine) -> Offer:
     return next((offer for offer in mine if offer.in_stock), mine[0])
 
 
+def require_room(needs: Needs, offer: Offer, machine: Machine) -> str:
+    """What is needed, in words, if the card and the disk have it."""
+    card = offer.memory * 2**30 * USABLE
+    for what, need in (("the model", needs["model"]), ("the preflight", needs["preflight"])):
+        if need > card:
+            raise Refusal(
+                f"{what} needs {need / 1e9:.0f} GB, and an {machine.gpu} can give "
+                f"{card / 1e9:.0f}: choose a larger --gpu"
+            )
+    if (disk := math.ceil(needs["files"] / 1e9) + PACKAGES_GB) > machine.disk:
+        raise Refusal(
+            f"the model and the packages do not fit {machine.disk} GB: give --disk {disk}"
+        )
+    memory = max(needs["model"], needs["preflight"])
+    return f"{memory / 1e9:.0f} GB of the card, and {disk} GB of disk"
+
+
 def terms(
-    ledger: Ledger, limits: Limits, purpose: str, rate: float, least: float = SHORTEST_LEASE
+    book: Book, limits: Limits, purpose: str, rate: float, least: float = SHORTEST_LEASE
 ) -> float:
     """The seconds of a lease at this rate, if the limits allow one."""
-    book = ledger.read()
     if book.damaged:
-        line = f"line {book.damaged[0]} of {ledger.path}"
+        line = f"line {book.damaged[0]} of {book.path}"
         raise Refusal(f"{line} is damaged, so the spend is not known: restore it from a copy")
     if rate > limits.max_rate:
         raise Refusal(
@@ -74,22 +100,22 @@ def quote(
     purpose: str,
     limits: Limits,
     machine: Machine,
+    needs: Needs,
     least: float = SHORTEST_LEASE,
 ) -> Attempt:
     """An attempt at the current price. Nothing is written or spent yet."""
     if not (offer := choose(offers(provider, machine), machine)).in_stock:
         raise Refusal(f"no {machine.gpu} is in stock, and nothing was spent: try again later")
+    require_room(needs, offer, machine)
     rate, now = offer.price + machine.disk_rate, time.time()
-    name, end = (
-        f"qwen-lesion-{secrets.token_hex(8)}",
-        now + terms(ledger, limits, purpose, rate, least),
-    )
+    name = f"qwen-lesion-{secrets.token_hex(8)}"
+    end = now + terms(ledger.read(), limits, purpose, rate, least)
     return Attempt(
         name, purpose, provider.account, limits, machine, offer.cloud, rate, rate, now, end
     )
 
 
-def request(attempt: Attempt, provider: Provider, public_key: str) -> Json:
+def request(attempt: Attempt, provider: Provider, public_key: str) -> dict[str, object]:
     """No volume is asked for: the container's disk goes with the pod."""
     machine = attempt.machine
     return {
@@ -100,17 +126,19 @@ def request(attempt: Attempt, provider: Provider, public_key: str) -> Json:
         "disk": machine.disk,
         "ports": ["22/tcp"],
         "startSsh": True,
-        "args": "bash -c 'printenv LEASE_GUARD | bash & exec /start.sh'",
+        "args": "bash -c 'printenv LEASE_GUARD | base64 -d | bash & exec /start.sh'",
         "env": {
             "PUBLIC_KEY": public_key,
-            "LEASE_GUARD": GUARD,
+            # The image copies each value, unescaped, between quotes in a file that shells source.
+            "LEASE_GUARD": base64.b64encode(GUARD.read_bytes()).decode(),
             "LEASE_END": str(int(attempt.deadline)),
             "LEASE_API": provider.url,
+            "LEASE_GRAPHQL": urljoin(provider.url, "graphql"),
         },
     }
 
 
-def create(ledger: Ledger, provider: Provider, attempt: Attempt, body: Json) -> Pod:
+def create(ledger: Ledger, provider: Provider, attempt: Attempt, body: dict[str, object]) -> Pod:
     """Ask once. Without a clear answer, look for the pod by its name."""
     try:
         return provider.create(body)
@@ -159,7 +187,7 @@ def rent(ledger: Ledger, provider: Provider, attempt: Attempt, since: float) -> 
     """A shell on a new pod. However the block ends, the pod is gone, or Stranded is raised."""
     body = request(attempt, provider, ssh.new_key(attempt.name))
     dog: subprocess.Popen[bytes] | None = None
-    outcome, sent = "finished", False
+    outcome, sent = "given back", False
 
     def check() -> None:
         book = ledger.read()
@@ -230,6 +258,8 @@ def prepare(shell: ssh.Shell, source: Path, packages: Sequence[str]) -> None:
 
     say("Uploading the source, and installing its packages.")
     shell.upload(source, "source")
+    if job(shell, "driver", "driver", meanwhile=in_time):
+        raise failed(shell, "driver", "CUDA does not work on the pod")
     if job(shell, "setup", "setup", *packages, meanwhile=in_time):
         raise failed(shell, "setup", "the pod could not be set up")
     say("Running the GPU preflight.")

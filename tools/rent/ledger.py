@@ -12,14 +12,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.tools.rent import FORMAT, digest, iso
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.stored import sha256
+from qwen_lesion.tools.rent import FORMAT, iso
 from qwen_lesion.tools.rent.settings import GRACE, HOUR, Limits, Machine
 
 NAME = re.compile("qwen-lesion-[0-9a-f]{16}")
 TORN = b" (torn)\n"  # closes a line that a power cut or a full disk left unfinished
+
+
+def seal(line: object) -> str:
+    """A line's checksum. Its spelling is part of the format, and is not that of a run's files."""
+    return sha256(json.dumps(line, sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
@@ -74,8 +80,27 @@ class Attempt:
         return time.time() >= last or spent >= self.limits.budget
 
 
+class Entry(TypedDict):
+    """An attempt as it is published, which is without its pod's id and name."""
+
+    purpose: str
+    gpu: str
+    rate: float
+    started: str
+    ended: str | None
+    usd: float
+    outcome: str
+
+
+class Summary(TypedDict):
+    total_usd: float
+    billed: bool
+    attempts: list[Entry]
+
+
 @dataclass(frozen=True)
 class Book:
+    path: Path
     attempts: dict[str, Attempt]
     halted: float  # when `stop` was last run
     damaged: list[int]  # line numbers
@@ -88,16 +113,15 @@ class Book:
     def open(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if not attempt.ended]
 
-    def summary(self) -> Json:
+    def summary(self) -> Summary:
         """What the report and the notebook show."""
-        attempts: list[Json] = [
+        attempts: list[Entry] = [
             {
                 "purpose": a.purpose,
                 "gpu": a.machine.gpu,
-                "pod": a.pod,
                 "rate": round(a.rate, 4),
                 "started": iso(a.started or a.asked),
-                "ended": a.ended and iso(a.ended),
+                "ended": iso(a.ended) if a.ended else None,
                 "usd": round(a.usd, 4),
                 "outcome": a.outcome,
             }
@@ -123,7 +147,7 @@ class Ledger:
     def append(self, event: str, name: str | None = None, **fields: Any) -> None:
         """One write in append mode, so that the lines of two processes never mix."""
         line = {"format": FORMAT, "time": time.time(), "event": event, "name": name, "set": fields}
-        data = json.dumps(line | {"checksum": digest(line)}).encode() + b"\n"
+        data = json.dumps(line | {"checksum": seal(line)}).encode() + b"\n"
         with os.fdopen(os.open(self.path, os.O_RDWR | os.O_APPEND), "r+b") as file:
             whole = file.read()[-1:] in (b"", b"\n")
             file.write(data if whole else TORN + data)
@@ -145,7 +169,7 @@ class Ledger:
                 continue
             try:
                 line = json.loads(data)
-                if line.pop("checksum") != digest(line) or line["format"] != FORMAT:
+                if line.pop("checksum") != seal(line) or line["format"] != FORMAT:
                     raise ValueError
                 name, fields = line["name"], line["set"]
                 if line["event"] == "halt":
@@ -158,7 +182,7 @@ class Ledger:
                     attempts[name] = replace(attempts[name], **fields)
             except (ValueError, KeyError, TypeError, AttributeError, Refusal):
                 damaged.append(number)
-        return Book(attempts, halted, damaged)
+        return Book(self.path, attempts, halted, damaged)
 
     def latest(self, attempt: Attempt) -> Attempt:
         """With what other processes have added, as far as the file can still be read."""

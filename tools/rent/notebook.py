@@ -8,8 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.tools.rent import printable, write
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner.journal import write
+from qwen_lesion.tools.rent import printable
+from qwen_lesion.tools.rent.ledger import Summary
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,12 @@ def page(title: str, *blocks: str) -> bytes:
     return "\n\n".join([f"# {text(title)}", *blocks]).encode() + b"\n"
 
 
-def total(summary: Json) -> str:
+def total(summary: Summary) -> str:
     basis = "reconciled with billing" if summary["billed"] else "an estimate"
     return f"Spent in all: ${summary['total_usd']:.2f} ({basis})."
 
 
-def spend(summary: Json) -> list[str]:
-    header = ["Purpose", "GPU", "Pod", "USD an hour", "Started", "Ended", "USD", "Outcome"]
+def spend(summary: Summary) -> list[str]:
+    header = ["Purpose", "GPU", "USD an hour", "Started", "Ended", "USD", "Outcome"]
     rows = ([("" if v is None else v) for v in row.values()] for row in summary["attempts"])
     return ["## Ledger", table(header, rows), text(total(summary))]

@@ -2,9 +2,12 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 from qwen_lesion.prereg import Refusal
-from qwen_lesion.tools.rent import Ended, checksums, encode, load, say, sha256, ssh, write
+from qwen_lesion.runner import journal
+from qwen_lesion.runner.journal import write
+from qwen_lesion.tools.rent import Ended, checksum, checksums, encode, load, say, ssh
 from qwen_lesion.tools.rent.settings import GRACE
 
 HOME_ONLY = ("report", "DONE", "completion.json", "ledger.json")
@@ -13,6 +16,15 @@ REWRITTEN = ("state.json", "events.jsonl")  # by the report at home; they carry 
 
 def private(out: Path) -> Path:
     return out / ".rent"
+
+
+def read(out: Path, name: str) -> dict[str, Any]:
+    """One of the study's own records, which is empty until it has come home."""
+    return dict(journal.load(out / name)) if (out / name).exists() else {}
+
+
+def done(out: Path) -> list[str]:
+    return list(read(out, "state.json").get("phases", ()))
 
 
 def push(shell: ssh.Shell, out: Path) -> None:
@@ -56,14 +68,14 @@ def synced(out: Path) -> dict[str, str]:
     return dict(load(private(out) / "synced.json").get("files", {}))
 
 
-def holds(path: Path, checksum: str) -> bool:
-    return path.is_file() and sha256(path) == checksum
+def holds(path: Path, expected: str) -> bool:
+    return path.is_file() and checksum(path) == expected
 
 
 def damaged(out: Path) -> list[str]:
     """The files that are no longer as they were synced."""
     files = {name: found for name, found in synced(out).items() if name not in REWRITTEN}
-    return [name for name, checksum in files.items() if not holds(out / name, checksum)]
+    return [name for name, expected in files.items() if not holds(out / name, expected)]
 
 
 def salvage(name: str) -> None:

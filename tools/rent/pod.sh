@@ -40,6 +40,9 @@ stop) # NAME: on SIGTERM the study finishes the batch in hand.
     flock --nonblock "jobs/$1/lock" true || kill "$(cat "jobs/$1/pid")" || exit 0
     [ ! -d "jobs/$1" ] || await "$1" 90
     ;;
+driver) # Whether CUDA starts, which is known before the minutes that the packages take.
+    exec python3 -c 'import ctypes, sys; sys.exit(ctypes.CDLL("libcuda.so.1").cuInit(0) != 0)'
+    ;;
 setup) # PACKAGE==VERSION...
     (cd source && sha256sum --check --quiet SHA256SUMS)
     python3 -m venv venv

@@ -6,10 +6,11 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from qwen_lesion.tools.rent import ROOT, outputs, say, ssh
+from qwen_lesion.prereg import ROOT
+from qwen_lesion.tools.rent import outputs, say, ssh
 from qwen_lesion.tools.rent.ledger import Attempt, Ledger
 from qwen_lesion.tools.rent.provider import Failure, Pod, Provider
-from qwen_lesion.tools.rent.settings import HOUR
+from qwen_lesion.tools.rent.settings import GRACE, HOUR
 
 POLL = 10
 CREATE_WINDOW = 300  # how long a create without an answer may take to show up in the listing
@@ -93,6 +94,8 @@ def release(
     if not (seen or same_account or attempt.account == provider.account):
         cause = "another API key made it, and this one cannot see it (see `stop --same-account`)"
         raise stranded(ledger, provider, attempt, cause)
+    if seen and (late := time.time() - attempt.deadline) > GRACE:  # its own log has gone with it
+        outcome += f"; the pod had failed to delete itself for {late / 60:.0f} minutes"
     if seen or not ledger.latest(attempt).ended:
         fields = {"pod": attempt.pod, "ended": time.time(), "vanished": not seen}
         ledger.note(attempt, "gone", outcome=outcome, **fields)

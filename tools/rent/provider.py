@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from qwen_lesion.prereg import Json, Refusal
+from qwen_lesion.prereg import Refusal
 from qwen_lesion.tools.rent import Ended, iso
 
 URL = "https://api.runpod.io/v2"
@@ -48,7 +48,7 @@ class Pod:
     started: float | None
     cloud: object
     gpu: object
-    ssh: Json | None = field(repr=False)
+    ssh: dict[str, object] | None = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def dollars(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 0 <= value < math.inf else None
 
 
-def read_pod(reply: Json) -> Pod:
+def read_pod(reply: dict[str, Any]) -> Pod:
     """Nothing but a missing id is an error: an odd field must not hide a pod that is billing."""
     if not re.fullmatch(r"[\w-]+", reply["id"], re.ASCII):
         raise ValueError
@@ -151,7 +151,7 @@ class Provider:
                 if gpu[cloud.lower()] and (price := dollars(gpu["price"].get(cloud.lower())))
             ]
 
-    def create(self, body: Json) -> Pod:
+    def create(self, body: dict[str, object]) -> Pod:
         reply = self.request("POST", "/pods", json=body)
         with documented():
             return read_pod(reply.json())

@@ -10,6 +10,8 @@ HOUR = 3600
 GRACE = 300  # seconds at the end of a lease, for finishing the batch in hand and syncing it
 SHORTEST_LEASE = 1200  # a shorter one would all go on setting the pod up
 DISK_USD = 0.10 / 720  # for a GB and an hour
+PREFLIGHT_MODEL = "Qwen3-8B"  # the shape of the random weights that every pod is tried with
+WORKING_SHARE = 0.8  # of a budget. The rest is for bills that turn out higher than their estimates.
 
 
 def option(default: object, meaning: str) -> Any:
@@ -19,7 +21,9 @@ def option(default: object, meaning: str) -> Any:
 @dataclass(frozen=True)
 class Limits:
     budget: float = option(10.0, "dollars in all, over every attempt in the ledger")
-    no_new_work: float = option(8.0, "dollars from which nothing new is begun")
+    no_new_work: float = option(
+        8.0, "dollars from which nothing new is begun; it falls with --budget"
+    )
     max_rate: float = option(2.0, "dollars an hour, disk included")
     lease_hours: float = option(4.0, "the longest lease")
     lease_usd: float = option(7.5, "the dearest lease")

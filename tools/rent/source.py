@@ -6,12 +6,43 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypedDict, cast
 
-from qwen_lesion.prereg import Json, Refusal
-from qwen_lesion.tools.rent import DONE, ROOT, checksums, digest, say, state_folder
+from qwen_lesion.prereg import HASHED, ROOT, Refusal
+from qwen_lesion.prereg.stored import digest
+from qwen_lesion.runner.journal import write
+from qwen_lesion.tools.rent import DONE, checksums, say, state_folder
 
-FROZEN = ("prereg", "data", "protocols", "report", "planted", "tools")  # and the top's *.py
+FROZEN = (*HASHED, "protocols", "report", "planted", "tools")
+
+
+class Needs(TypedDict):
+    """In bytes."""
+
+    model: float  # of the card
+    preflight: float
+    files: int  # of the disk, for the model
+
+
+class Study(TypedDict):
+    protocol: dict[str, Any]
+    sha256: str
+    uploads: dict[str, str]  # protocol.toml and its tasks' files, by path
+    model_folder: str | None
+    needs: Needs
+    code: dict[str, str]  # each hashed file's SHA-256
+    corrects: bool  # a correction was asked for, and is not yet recorded
+    obstacle: str | None  # why run.py would not measure with this code
+    packages: dict[str, str]
+    phases: list[str]
+
+
+class Scoring(TypedDict):
+    model_folder: str | None
+    needs: Needs
+    packages: dict[str, str]
 
 
 def cause(done: "subprocess.CompletedProcess[str]") -> str:
@@ -20,7 +51,7 @@ def cause(done: "subprocess.CompletedProcess[str]") -> str:
 
 
 def python(*arguments: str | Path, question: str = "") -> "subprocess.CompletedProcess[str]":
-    """A program of this checkout. Relative paths keep the meaning that they have for the user."""
+    """A program of this copy. Relative paths keep the meaning that they have for the user."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, "-P", *arguments],
@@ -32,10 +63,26 @@ def python(*arguments: str | Path, question: str = "") -> "subprocess.CompletedP
     )
 
 
-def inquire(**question: object) -> Json:
+def inquire(**question: object) -> object:
     if (done := python("-m", "tools.rent.inquire", question=json.dumps(question))).returncode:
         raise Refusal(cause(done))
-    return dict(json.loads(done.stdout))
+    return json.loads(done.stdout)
+
+
+def study(
+    name: str | None,
+    model: str | None,
+    planned: object = None,
+    begun: Path | None = None,
+    correction: Sequence[str] | None = None,
+) -> Study:
+    """A new study, or else the one that has `begun` in a folder."""
+    run = {"begun": str(begun) if begun else None, "correction": correction}
+    return cast(Study, inquire(name=name, model=model, planned=planned, **run))
+
+
+def scoring(bundle: Path, home: Path, out: Path, model: str | None) -> Scoring:
+    return cast(Scoring, inquire(path=str(bundle), own=str(home), out=str(out), model=model))
 
 
 def pins(packages: dict[str, str]) -> list[str]:
@@ -46,16 +93,24 @@ def pins(packages: dict[str, str]) -> list[str]:
     return found
 
 
-def freeze(target: Path, extra: dict[str, bytes]) -> str:
+def copy(names: tuple[str, ...], target: Path) -> None:
+    """These top-level files and folders of the project, without caches."""
+    target.mkdir(parents=True)
+    for name in names:
+        if (ROOT / name).is_dir():
+            shutil.copytree(
+                ROOT / name, target / name, ignore=shutil.ignore_patterns("__py*", ".*")
+            )
+        else:
+            shutil.copyfile(ROOT / name, target / name)
+
+
+def freeze(target: Path, extra: Mapping[str, bytes]) -> str:
     """Copy the code and `extra` to `target`, with checksums for the pod. Return the code's hash."""
     shutil.rmtree(target, ignore_errors=True)
-    target.mkdir(parents=True)
-    for path in ROOT.glob("*.py"):
-        shutil.copyfile(path, target / path.name)
-    for name in FROZEN:
-        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__py*", ".*"))
+    copy(FROZEN, target)
     for name, data in extra.items():
-        (target / name).write_bytes(data)
+        write(target / name, data)
     files = checksums(target)
     (target / "SHA256SUMS").write_text("".join(f"{v}  {name}\n" for name, v in files.items()))
     return digest({name: found for name, found in files.items() if name not in extra})

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from qwen_lesion.prereg import Json
 from qwen_lesion.tools.rent import Ended, state_folder
 
 REMOTE = "qwen-lesion"  # on the pod, in the home folder: all that we put there
@@ -59,9 +58,9 @@ def forget(name: str) -> None:
         (folder(name) / file).unlink(missing_ok=True)
 
 
-def pin(name: str, address: Json, fingerprint: str) -> bool:
+def pin(name: str, reported: dict[str, object], fingerprint: str) -> bool:
     """Trust the host key with the fingerprint that came over HTTPS. False until sshd answers."""
-    address = {key: str(address.get(key)) for key in ("host", "port", "username")}
+    address = {key: str(reported.get(key)) for key in ("host", "port", "username")}
     if not all(re.fullmatch(r"\w[\w.:-]*", value, re.ASCII) for value in address.values()):
         raise Ended("the pod's SSH address is unreadable")
     scan = ["ssh-keyscan", "-t", "ed25519", "-p", address["port"], address["host"]]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg import ROOT, Refusal
+from qwen_lesion.runner.journal import write
 from qwen_lesion.tools.rent import (
-    ROOT,
     Ended,
     encode,
     lease,
@@ -19,7 +19,6 @@ from qwen_lesion.tools.rent import (
     say,
     source,
     ssh,
-    write,
 )
 from qwen_lesion.tools.rent.ledger import Ledger
 from qwen_lesion.tools.rent.provider import Provider
@@ -41,7 +40,8 @@ def measure(
     shell: ssh.Shell, ledger: Ledger, bundle: Path, home: Path, out: Path, model: str | None
 ) -> None:
     """Rehearse, look at the budget once more, and only then let the shot be spent."""
-    far = ["python", "verify.py", "bundle.tar", "--measure", *(["--model", model] if model else [])]
+    far = ["python", "verify.py", "bundle.tar", "--measure", *lease.CUDA]
+    far += ["--model", model] if model else []
     command = shell.pipe("sh", f"{ssh.REMOTE}/source/tools/rent/pod.sh", *far)
     common: list[str | Path] = [bundle, "--home", home, "--measure-with", command]
     if not (home / "shot.json").exists():
@@ -69,13 +69,15 @@ def verify(
 ) -> None:
     since = time.time()
     with lease.controller(ledger, provider):
-        about = source.inquire(path=str(bundle), home=str(home), model=model)
         if not (home / "result.json").exists():
+            about = source.scoring(bundle, home, out, model)
             frozen, folder = home / "rent", about["model_folder"]
             packages = source.pins(about["packages"])
             source.freeze(frozen, {"bundle.tar": bundle.read_bytes()})
             least = 2 * GRACE + limits.shot_hours * HOUR * (not (home / "shot.json").exists())
-            attempt = lease.quote(ledger, provider, "verify", limits, machine, least)
+            attempt = lease.quote(
+                ledger, provider, "verify", limits, machine, about["needs"], least
+            )
             with lease.rent(ledger, provider, attempt, since) as shell:
                 lease.prepare(shell, frozen, packages)
                 if folder:

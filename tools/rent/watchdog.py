@@ -11,7 +11,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from qwen_lesion.tools.rent import ROOT, Ended, iso, pods, say, ssh
+from qwen_lesion.prereg import ROOT
+from qwen_lesion.tools.rent import Ended, iso, pods, say, ssh
 from qwen_lesion.tools.rent.ledger import Attempt, Ledger
 from qwen_lesion.tools.rent.provider import Provider
 

@@ -2,12 +2,13 @@
 
 import argparse
 import hashlib
-import json
 import os
 import signal
 import sys
 import time
 from pathlib import Path
+
+from qwen_lesion.runner import journal
 
 parser = argparse.ArgumentParser()
 for option in ("out", "phase", "protocol", "model", "commitment", "device", "container"):
@@ -18,16 +19,10 @@ world, out = Path(os.environ["MOCK_WORLD"]), Path(args.out)
 out.mkdir(parents=True, exist_ok=True)
 
 
-def save(name, value):
-    (out / name).parent.mkdir(exist_ok=True)
-    (out / ".partial").write_text(json.dumps({"format": 1} | value))
-    (out / ".partial").replace(out / name)
-
-
 def finish(phase, **result):
-    save(f"{phase}/result.json", {"summary": f"<b>{phase}</b> | ok"} | result)
+    journal.save(out / phase / "result.json", {"summary": f"<b>{phase}</b> | ok"} | result)
     state["phases"][phase] = {}
-    save("state.json", state)
+    journal.save(out / "state.json", state)
 
 
 def row(text):
@@ -36,26 +31,26 @@ def row(text):
         file.write(text + "\n")
 
 
-if args.device:  # the smoke run
+if args.protocol and args.protocol.endswith("smoke.toml"):
     sys.exit(3 * (world / "smoke-fails").exists())
 if args.phase == "report":
-    (out / "report").mkdir(exist_ok=True)
-    (out / "report" / "report.md").write_text((out / "ledger.json").read_text())
+    journal.write(out / "report" / "results.json", b"{}")
+    journal.write(out / "report" / "report.md", (out / "ledger.json").read_bytes())
     sys.exit(3 * ("failed" in (out / "r1" / "result.json").read_text()))
 
 stopping = []
 signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
-code = {"run.py": hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}
 state = {"phases": {}, "corrections": []}
 if (out / "state.json").exists():
-    state = json.loads((out / "state.json").read_text())
-state |= {"options": vars(args), "code": code}
+    state = journal.load(out / "state.json")
+state |= {"options": vars(args)}
 if args.correction:
     state["corrections"].append({"phase": args.correction[0], "why": args.correction[1]})
     (out / "superseded").mkdir()
     (out / "r1").rename(out / "superseded" / "r1")
-protocol = b"another" if (world / "other-protocol").exists() else Path(args.protocol).read_bytes()
-finish("register", protocol_sha256=hashlib.sha256(protocol).hexdigest())
+if args.protocol:
+    text = b"another" if (world / "other-protocol").exists() else Path(args.protocol).read_bytes()
+    finish("register", protocol_sha256=hashlib.sha256(text).hexdigest())
 row("first batch")
 (world / "at-work").touch()
 while (world / "hold").exists() and not stopping:

@@ -11,6 +11,7 @@ from pathlib import Path
 parser = argparse.ArgumentParser()
 parser.add_argument("bundle", type=Path)
 parser.add_argument("--measure-with")
+parser.add_argument("--device")
 for option in ("home", "out"):
     parser.add_argument(f"--{option}", type=Path)
 for option in ("measure", "rehearse"):

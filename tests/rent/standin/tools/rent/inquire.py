@@ -1,22 +1,30 @@
 """The answers for the stand-in, whose protocol is no more than its name and its model."""
 
-import hashlib
 import json
+import os
 import sys
 from pathlib import Path
 
+from qwen_lesion.prereg import ROOT
+from qwen_lesion.prereg.stored import sha256
+
 question = json.load(sys.stdin)
 model = question["model"] or "Qwen/Qwen3-8B"
-text, run = f"{question.get('name')} on {model}", Path(__file__).parents[2] / "run.py"
+text = f"{question.get('name') or 'registered'} on {model}"
+large = Path(os.environ["MOCK_WORLD"], "large-model").exists()
 answer = {
-    "protocol": {
-        "model": {"id": "(local folder)" if Path(model).is_dir() else model},
-        "corrections": {"per_phase": 2},
-    },
-    "sha256": hashlib.sha256(text.encode()).hexdigest(),
-    "toml": text,
+    "protocol": {"model": {"id": "(local folder)" if Path(model).is_dir() else model}},
+    "sha256": sha256(text.encode()),
+    "uploads": {"protocol.toml": text},
     "model_folder": model if Path(model).is_dir() else None,
-    "code": {"run.py": hashlib.sha256(run.read_bytes()).hexdigest()},
+    "needs": {
+        "model": 36e9 if large else 20e9,
+        "preflight": 20e9,
+        "files": 30e9 if large else 16e9,
+    },
+    "code": {name: sha256((ROOT / name).read_bytes()) for name in ("run.py", "prereg/README.md")},
+    "corrects": bool(question.get("correction")),
+    "obstacle": None,
     "packages": {"torch": "2.13.0+cpu", "python": "3.11.7"},
     "phases": ["register", "r1", "freeze", "report"],
 }
