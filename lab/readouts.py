@@ -1,0 +1,54 @@
+"""Ways to read a model's confidence. The study registers one, and the others are exploration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+
+from qwen_lesion.fixtures import Item
+from qwen_lesion.prereg.design import prompts
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.readout import Frame
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A question that follows the problem. Confidence is the mean value of the reply's label."""
+
+    name: str
+    question: str
+    values: Mapping[str, float] = field(hash=False)  # from 0 to 1, by single-token label
+    system: str = ""
+    examples: tuple[tuple[str, str], ...] = ()  # (user turn, reply)
+    after: bool = False  # whether the model is shown its own answer first
+
+    def __post_init__(self) -> None:
+        values = list(self.values.values()) if isinstance(self.values, Mapping) else []
+        if len(values) < 2 or not all(isinstance(v, Real) and 0 <= v <= 1 for v in values):
+            raise ValueError(
+                'a readout needs two or more labels with values from 0 to 1, as {"No": 0, "Yes": 1}'
+            )
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.system, self.examples)
+
+    def prompt(self, item: Item, reply: str) -> str:
+        """A reply such as "B" means nothing without the whole question that it answers."""
+        if self.after:
+            return f"You were asked:\n{item.question}\nYour answer: {reply}\n{self.question}"
+        return f"{item.problem}\n{self.question}"
+
+
+YES_NO, ONE_WORD = {"No": 0.0, "Yes": 1.0}, "Reply with one word: Yes or No."
+BEFORE = Readout("before", "Before you answer: will you get this exactly right?", YES_NO, ONE_WORD)
+AFTER = Readout("after", "Is your answer exactly right?", YES_NO, ONE_WORD, after=True)
+REGISTERED = "confidence"
+PROBABILITY = "probability"  # of the reply's own tokens: it asks nothing, and has no labels
+NAMES = (REGISTERED, BEFORE.name, AFTER.name, PROBABILITY)
+
+
+def registered(protocol: Protocol, number: int) -> Readout:
+    """The protocol's question, in the format of that number (S14)."""
+    frame = prompts.confidence_frame(protocol, number)
+    values = dict(zip(protocol["confidence"]["labels"], prompts.meanings(protocol), strict=True))
+    return Readout(REGISTERED, prompts.question(protocol), values, frame.system, frame.examples)

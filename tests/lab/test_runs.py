@@ -1,0 +1,79 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from qwen_lesion import fixtures, lab, readout
+from qwen_lesion.prereg.design import items
+from qwen_lesion.runner.folder import RunFolder
+from tests import studies
+
+
+def test_a_runs_lesions_give_the_very_numbers_that_it_recorded(finished, monkeypatch):
+    before = studies.snapshot(finished)
+    run = lab.open_run(finished, device="cpu")
+    measured = run.ask(run.lesions)
+
+    study = RunFolder.open(finished).study
+    conditions = [study.source.both(study.dev.items, study.format, c) for c in study.lesions]
+    recorded = study.source.sample(study.dev.items, {"cut": conditions}).conditions["cut"]
+    for k, cut in enumerate(run.lesions):
+        own = measured.where(lesion=cut.label)
+        assert own["right"] == recorded.correct[k].tolist()
+        assert own["confidence"] == recorded.confidence[k].tolist()
+
+    again = lab.open_run(finished, device="cpu")
+    again.adopt_rows()
+    monkeypatch.setattr(readout, "generate", None)
+    assert again.ask(again.lesions).rows == measured.rows
+    assert studies.snapshot(finished) == before
+
+
+def test_ranking_on_a_splits_items_gives_that_splits_ranking(finished):
+    run = lab.open_run(finished, device="cpu")
+    stored = run.ranking(1)
+    sets = [
+        replace(own, items=tuple(item for item in own.items if item.hash in stored.seen))
+        for own in run.dev.values()
+    ]
+    found = run.model.rank(sets[0], sets[1:])
+    for family in ("heads", "neurons"):
+        assert found.names(family)[:8] == stored.names(family)[:8]
+        assert found.scores[family][:8] == pytest.approx(stored.scores[family][:8], rel=1e-3)
+
+
+def test_lesions_are_named_without_the_model(finished):
+    run = lab.open_run(finished, model="./absent")
+    [stored, *_] = json.loads((finished / "l1" / "result.json").read_bytes())["lesions"]
+    count = getattr(run.study.config, stored["family"])
+    letter = stored["family"][0].upper()
+    assert run.lesions[0].names == [
+        f"L{c // count}{letter}{c % count}" for c in stored["components"]
+    ]
+    assert "lesion 1: L" in repr(run) and "L1 passed" in repr(run)
+    with pytest.raises(ValueError, match="numbered 0 to 1, not -1"):
+        run.ranking(-1)
+
+
+def test_a_stopped_run_has_items_but_no_lesions(stopped):
+    run = lab.open_run(stopped)
+    assert run.lesions == [] and [len(own.items) for own in run.dev.values()] == [12] * 3
+    with pytest.raises(ValueError, match="has no ranking"):
+        run.cut("L0H0")
+
+
+@pytest.mark.parametrize("name", ["finished", "stopped"])
+def test_after_a_change_of_code_only_the_recorded_dev_items_will_do(name, request, monkeypatch):
+    folder = request.getfixturevalue(name)
+    dev = lab.open_run(folder).dev
+    studies.edit_code(monkeypatch, "fixtures.py")
+    assert [own.items for own in lab.open_run(folder).dev.values()] == [
+        own.items for own in dev.values()
+    ]
+
+    def another_draw(task, counts, seed, partition, avoid):
+        return fixtures.draw(task, fixtures.deal(task, counts), f"other {seed}", partition, avoid)
+
+    monkeypatch.setattr(items, "take", another_draw)
+    with pytest.raises(lab.Refusal, match="the code has changed"):
+        lab.open_run(folder).dev  # noqa: B018
