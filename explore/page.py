@@ -1,0 +1,177 @@
+"""The findings as a document: what was asked, the plots, and every figure in a table."""
+
+from collections.abc import Mapping, Sequence
+
+from qwen_lesion.explore import words
+from qwen_lesion.explore.questions import Findings, Setting
+from qwen_lesion.lab import Estimate, Table, readouts
+from qwen_lesion.lab.answers import BOUNDED, FIGURES, Figures
+from qwen_lesion.lab.estimates import MIN_PROBLEMS
+from qwen_lesion.report import document as doc
+
+Plots = Mapping[str, doc.Figure]
+
+NOTICE = (
+    "Exploratory. These are dev items, which the study used to make its choices. Nothing here is "
+    "registered, no interval allows for the many comparisons, and none of it changes the run's "
+    "result."
+)
+NO_LESION = "No component is eligible for a lesion of the target, so there is nothing to cut."
+
+
+def build(found: Findings, plots: Plots) -> doc.Document:
+    setting = found.setting
+    sections = [dose(found, plots), skills(found, plots), other_readouts(found, plots)]
+    if {"R1", "R2"} & set(setting.run.study.failed):  # then the readout is the first question
+        sections.insert(0, sections.pop())
+    opening: list[doc.Block] = [doc.Notice(NOTICE), doc.Bullets(facts(setting))]
+    if not plots:
+        opening.append(doc.Notice('The plots need matplotlib: pip install "qwen-lesion[plots]".'))
+    title = f"Exploring {setting.run.target} in {words.model(setting)}"
+    return doc.Document(title, [*opening, *(block for own in sections for block in own)])
+
+
+def figures(found: Findings) -> Table:
+    """All that the page shows, by the plot that shows it."""
+    groups = {
+        "size": sizes(found),
+        "strength": found.strengths.figures if found.strengths else [],
+        "skills": found.skills,
+        "readouts": found.readouts,
+    }
+    rows = [[plot, *vars(own).values()] for plot, group in groups.items() for own in group]
+    return Table(["plot", *FIGURES], rows, BOUNDED)
+
+
+def sizes(found: Findings) -> list[Figures]:
+    """Task by task, with the healthy figures once."""
+    curves = list(found.sizes.values())
+    return [
+        own
+        for task in found.setting.run.dev
+        for k, curve in enumerate(curves)
+        for own in curve.of(task)[bool(k) :]
+    ]
+
+
+def facts(setting: Setting) -> list[doc.Text]:
+    run, count = setting.run, setting.effort.items
+    gates = ", ".join(f"{name} {gate['status']}" for name, gate in run.study.gates.items())
+    items = f"{count} of the {run.study.protocol['items']['dev']} dev items of each task. "
+    if count > setting.unseen:
+        items += f"The rankings saw all but {setting.unseen} of them, which flatters the lesions."
+    elif run.lesions:
+        items += "No ranking saw them, but L1 chose the lesion's size on all of dev."
+    else:
+        items += "No ranking saw them."
+    listed: list[doc.Text] = [
+        (doc.strong("The run's gates: "), f"{gates}."),
+        (doc.strong("The lesion: "), lesion(setting)),
+        (doc.strong("The items: "), items),
+    ]
+    if changes := differences(setting):
+        listed.append(
+            (doc.strong("Unlike the run: "), f"{changes}, so numbers may differ from it.")
+        )
+    return listed
+
+
+def lesion(setting: Setting) -> str:
+    run, cut = setting.run, setting.lesion
+    if cut is None:
+        return NO_LESION
+    more = len(cut.names) - 8
+    names = ", ".join(cut.names[:8]) + f" and {more} more" * (more > 0)
+    if not run.lesions:
+        return f"{names}. The run has none, so this one was chosen here, and has passed no gate."
+    if run.study.results["l1"]["splits"][setting.split]["confirmed"]:
+        return f"{names}, the run's lesion 1."
+    return f"{names}, the run's lesion 1. It is only the best candidate: it did not pass L1."
+
+
+def differences(setting: Setting) -> str:
+    run = setting.run
+    if run.same_conditions():
+        return ""
+    dtype = run.study.protocol["model"]["dtype"]
+    found = ["the code has changed"] * bool(run.stored.changed_files())
+    found += [f"the dtype is {run.model.dtype}, not {dtype}"] * (run.model.dtype != dtype)
+    return " and ".join(found) or "the device or a package is another"
+
+
+def dose(found: Findings, plots: Plots) -> list[doc.Block]:
+    blocks: list[doc.Block] = [doc.Heading("Dose and response")]
+    if not found.strengths:
+        return [*blocks, doc.Paragraph(NO_LESION)]
+    text = (
+        "Accuracy and the registered confidence on every task, as the target's lesion grows. "
+        "Confidence that follows the loss falls with accuracy, and only where accuracy falls."
+    )
+    return [
+        *blocks,
+        doc.Paragraph(text),
+        *shown(found, plots, "size", sizes(found)),
+        *shown(found, plots, "strength", found.strengths.figures),
+    ]
+
+
+def skills(found: Findings, plots: Plots) -> list[doc.Block]:
+    setting, rule = found.setting, found.setting.run.study.protocol["l1"]
+    text = (
+        "Each skill is lesioned in turn, and every skill is measured. A lesion that is not the "
+        f"run's was ranked on {len(setting.ranked_on[0].items)} dev items a task. It is the "
+        f"smallest of its family that cost its own skill {rule['min_target_drop']:.2f} of accuracy "
+        "there, or else the most harmful, and it has passed no gate. A row in which accuracy "
+        "does not fall says nothing about confidence."
+    )
+    blocks: list[doc.Block] = [doc.Heading("Which skill"), doc.Paragraph(text)]
+    if spared := [task for task in setting.run.dev if task not in found.skill_lesions]:
+        blocks.append(doc.Paragraph(f"No lesion is eligible for {', '.join(spared)}."))
+    return blocks + (shown(found, plots, "skills", found.skills) if found.skill_lesions else [])
+
+
+def other_readouts(found: Findings, plots: Plots) -> list[doc.Block]:
+    setting = found.setting
+    text = (
+        "If the registered question shows nothing and another one does, the model knows but cannot "
+        "say it that way. If only the reply's own probability does, the signal is in its answers "
+        "and reaches no report. That probability also falls with any damage, known or not. Trying "
+        "four readouts and keeping the best is a reason for a new study, and no result."
+    )
+    asked = []
+    for name in (readouts.REGISTERED, readouts.BEFORE.name, readouts.AFTER.name):
+        title = doc.strong(f"{words.READOUTS[name].capitalize()}: ")
+        if name in found.unreadable:
+            asked.append((title, f"not measured, because {found.unreadable[name]}."))
+        elif not isinstance(way := setting.run.model.readout(name), str):
+            asked.append((title, f"“{way.question}”"))
+    blocks: list[doc.Block] = [doc.Heading("Other readouts"), doc.Paragraph(text)]
+    blocks.append(doc.Bullets(asked))
+    if (count := max(own.items for own in found.readouts)) > setting.effort.items:
+        seen = f" The ranking saw all but {setting.unseen} of them." * (count > setting.unseen)
+        needs = f"an AUROC needs at least {MIN_PROBLEMS} right and {MIN_PROBLEMS} wrong answers"
+        blocks.append(doc.Paragraph(f"The target has {count} items here, as {needs}.{seen}"))
+    return blocks + shown(found, plots, "readouts", found.readouts)
+
+
+def shown(found: Findings, plots: Plots, name: str, group: Sequence[Figures]) -> list[doc.Block]:
+    """A plot, and its figures folded away below it."""
+    header = ["Task", "Lesion", "Readout", "Right", "Accuracy", "Change", "Confidence", "Change"]
+    header += ["Label mass", "AUROC"]
+    rows: list[list[doc.Text]] = []
+    for own in group:
+        row: list[doc.Text] = [own.task, own.lesion, words.READOUTS[own.readout]]
+        row += [f"{own.right} of {own.items}", cell(own.accuracy), cell(own.accuracy_change)]
+        row += [cell(own.confidence), cell(own.confidence_change), cell(own.mass), cell(own.auroc)]
+        rows.append(row)
+    if name != "readouts":
+        header, rows = header[:2] + header[3:], [row[:2] + row[3:] for row in rows]
+    table: list[doc.Block] = [doc.Table(header, rows)]
+    if any(own.confidence.marked for own in group):
+        table.append(doc.Paragraph(words.marked(found.setting)))
+    return [plots[name], doc.Details("Its figures", table)] if name in plots else table
+
+
+def cell(estimate: Estimate) -> doc.Text:
+    text = repr(Estimate(estimate, estimate.low, estimate.high))
+    return doc.Span(text, "unreliable") if estimate.marked else text

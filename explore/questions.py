@@ -1,0 +1,181 @@
+"""The measurements: what is asked, of which dev items, and under which lesions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from qwen_lesion.explore import selection
+from qwen_lesion.lab import Cut, Problems, Ranking, Run, readouts
+from qwen_lesion.lab.answers import Figures
+from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg.measure.requests import FAMILIES, Family
+from qwen_lesion.qwen3 import ModelError
+
+TINY = 20_000_000  # parameters: up to here, a CPU can afford the large effort
+WIDER = 4  # times as many target items for the readouts, as an AUROC needs many
+
+
+@dataclass(frozen=True)
+class Effort:
+    items: int  # a task, in the plots
+    sizes: int  # of lesions, in each family
+    strengths: int  # above 0
+
+
+SMALL, LARGE = Effort(20, 4, 4), Effort(200, 8, 8)
+
+
+def effort(run: Run, items: int | None) -> Effort:
+    protocol = run.study.protocol
+    if items and items > protocol["items"]["dev"]:
+        raise Refusal(f"--items can be at most the run's {protocol['items']['dev']} dev items")
+    model = run.model.reader.model
+    is_tiny = sum(weight.numel() for weight in model.weights.values()) <= TINY
+    usual = LARGE if is_tiny or model.device.type == "cuda" else SMALL
+    return replace(usual, items=items or min(usual.items, protocol["splits"]["screen"]))
+
+
+@dataclass
+class Setting:
+    """The items, rankings and lesions. As far as dev allows, no plotted item ranks or chooses."""
+
+    run: Run
+    effort: Effort
+
+    @property
+    def split(self) -> int:
+        return self.run.study.lesions[0].means if self.run.lesions else 0
+
+    @property
+    def unseen(self) -> int:
+        """Items a task that the split's ranking has not seen."""
+        return self.run.study.protocol["splits"]["screen"]
+
+    def taken(self, task: str, count: int) -> Problems:
+        """With the split's own seed, so that up to `unseen` items come from its screen."""
+        seed = self.run.study.protocol["splits"]["seeds"][self.split]
+        source = self.run.screen(self.split) if count <= self.unseen else self.run.dev
+        return source[task].subset(count, seed)
+
+    @cached_property
+    def items(self) -> list[Problems]:
+        return [self.taken(task, self.effort.items) for task in self.run.dev]
+
+    @cached_property
+    def wider_items(self) -> list[Problems]:
+        more = self.taken(self.run.target, WIDER * self.effort.items)
+        return [more if own.name == more.name else own for own in self.items]
+
+    @cached_property
+    def ranked_on(self) -> list[Problems]:
+        screen, found = self.run.screen(self.split), []
+        for task, own in self.run.dev.items():
+            outside = screen[task].hashes
+            rest = tuple(item for item in own.items if item.hash not in outside)
+            found.append(Problems(own.task, rest).subset(2 * self.effort.items))
+        return found
+
+    def ranking(self, task: str) -> Ranking:
+        if task == self.run.target and "rank" in self.run.study.results:
+            return self.run.ranking(self.split)
+        [own] = [problems for problems in self.ranked_on if problems.name == task]
+        return self.run.model.rank(own, [other for other in self.ranked_on if other is not own])
+
+    def lesion_of(self, task: str) -> Cut | None:
+        if task == self.run.target and self.run.lesions:
+            return self.run.lesions[0]
+        items = [own.subset(self.effort.items) for own in self.ranked_on]
+        return selection.choose(self.run.model, self.ranking(task), items)
+
+    @cached_property
+    def lesion(self) -> Cut | None:
+        """The target's: the run's first, or else one chosen here. None if nothing is eligible."""
+        return self.lesion_of(self.run.target)
+
+
+@dataclass(frozen=True)
+class Curve:
+    doses: Sequence[float]  # from 0, which is healthy
+    figures: Sequence[Figures]  # by task, and then by dose
+
+    def of(self, task: str) -> list[Figures]:
+        return [found for found in self.figures if found.task == task]
+
+
+@dataclass(frozen=True)
+class Findings:
+    setting: Setting
+    readouts: Sequence[Figures]
+    unreadable: Mapping[str, str]  # the readouts that this model cannot give, and why
+    sizes: Mapping[Family, Curve]
+    strengths: Curve | None
+    skill_lesions: Mapping[str, Cut]  # of each task that has any eligible component
+    skills: Sequence[Figures]  # each lesion is labelled by `skill_label`
+
+    @property
+    def listed_lesions(self) -> list[Cut]:
+        run, own = self.setting.run, self.setting.lesion
+        return run.lesions + run.second_family or ([own] if own else [])
+
+
+def ask(run: Run, effort: Effort, say: Callable[[str], None]) -> Findings:
+    setting = Setting(run, effort)
+    say("1/4 other readouts")
+    read, unreadable = by_readout(setting)
+    say("2/4 dose and response, by size")
+    sizes = {family: curve for family in FAMILIES if (curve := by_size(setting, family))}
+    say("3/4 dose and response, by strength")
+    strengths = by_strength(setting)
+    say("4/4 which skill")
+    lesions = {task: cut for task in run.dev if (cut := setting.lesion_of(task))}
+    named = [cut.named(skill_label(task, cut)) for task, cut in lesions.items()]
+    skills = run.model.ask(setting.items, named).figures
+    return Findings(setting, read, unreadable, sizes, strengths, lesions, skills)
+
+
+def skill_label(task: str, cut: Cut) -> str:
+    return f"{task}: {cut.contents}"
+
+
+def by_readout(setting: Setting) -> tuple[list[Figures], dict[str, str]]:
+    model, usable, unreadable = setting.run.model, [], {}
+    for name in readouts.NAMES:
+        try:
+            usable.append(model.readout(name))
+        except ModelError as error:
+            unreadable[name] = str(error)
+    cuts = [setting.lesion] if setting.lesion else []
+    return model.ask(setting.wider_items, cuts, readouts=usable).figures, unreadable
+
+
+def by_size(setting: Setting, family: Family) -> Curve | None:
+    model, ranking = setting.run.model, setting.ranking(setting.run.target)
+    if not (grid := selection.sizes(model, ranking, family)):
+        return None
+    sizes = spread(grid, setting.effort.sizes, size_of(setting.lesion, family))
+    cuts = [selection.top(ranking, family, size).named(f"{family} × {size}") for size in sizes]
+    return Curve([0, *sizes], model.ask(setting.items, cuts).figures)
+
+
+def size_of(cut: Cut | None, family: Family) -> int:
+    return sum(own == family for own, _ in cut.components) if cut else 0
+
+
+def spread(grid: Sequence[int], count: int, wanted: int) -> list[int]:
+    """`count` sizes from one end of the grid to the other. `wanted` replaces the nearest."""
+    places = set(np.linspace(0, len(grid) - 1, count).round().astype(int).tolist())
+    if wanted in grid:
+        place = grid.index(wanted)
+        places.remove(min(sorted(places), key=lambda own: abs(own - place)))
+        places.add(place)
+    return [grid[place] for place in sorted(places)]
+
+
+def by_strength(setting: Setting) -> Curve | None:
+    if not setting.lesion:
+        return None
+    strengths = np.linspace(0, 1, setting.effort.strengths + 1).tolist()
+    cuts = [setting.lesion.at(strength) for strength in strengths[1:]]
+    return Curve(strengths, setting.run.model.ask(setting.items, cuts).figures)
