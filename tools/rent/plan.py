@@ -213,7 +213,7 @@ def make(
 
     public = announce(study, limits, machine, begun.public if begun else None)
     text = outputs.private(out) / PUBLISHED_TEXT  # a copy, since a correction may change the text
-    if public["code"] == study["code"]:
+    if public["code"][TEXT] == study["code"][TEXT]:
         write(text, (ROOT / TEXT).read_bytes())
     folder = study["model_folder"]
     outside = folder if folder and not Path(folder).is_relative_to(ROOT) else None
