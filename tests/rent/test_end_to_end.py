@@ -122,11 +122,11 @@ def test_the_rentals_of_version_0_1_are_reported_and_go_on(world, protocol):
     assert json.loads(world.published("report/results.json"))["gates"]["R1"]["status"] == "failed"
     assert world.api.created == []
 
-    world.out, correction = world.folder / "runs" / "half", ("--correction", "r1", "version 0.2")
+    world.out, correction = world.folder / "runs" / "half", ("--correction", "register", "0.2")
     rows = (world.out / "pilot/rows.jsonl").read_bytes()
     world.run(*correction).ends(2, "`plan` again")
     world.start("-m", "tools.rent", "plan", "--out", world.out).ends(0)
-    world.run().ends(2, "the code changed under this run")
+    world.run().ends(2, "--correction")
     world.run(*correction).ends(3, "DONE")
     assert (world.out / "superseded/1/pilot/rows.jsonl").read_bytes() == rows
     planned = json.loads(world.published("plan.json"))["protocol_sha256"]

@@ -113,7 +113,7 @@ def test_the_uploaded_protocol_and_task_files_are_the_planned_study(tmp_path):
 def test_a_study_that_has_begun_goes_on_only_as_run_py_would_let_it(tmp_path):
     released.unpack(tmp_path)
     begun = str(tmp_path / "runs" / "half")
-    assert "the code changed under this run" in about(None, begun=begun)["obstacle"]
+    assert "--correction" in about(None, begun=begun)["obstacle"]
     corrected = about(None, begun=begun, correction=["r1", "a new version"])
     assert (corrected["corrects"], corrected["obstacle"]) == (True, None)
     with pytest.raises(Refusal, match="--correction takes one of"):
