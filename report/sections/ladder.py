@@ -33,10 +33,10 @@ def section(result: Result, coverage: Json | None) -> Iterator[doc.Block]:
         groups["The second family"] = result.second
     yield doc.Paragraph(
         "The answer is about these lesions, so its intervals hold them fixed and resample problems "
-        f"(S48). They are {own} intervals, and those of the other sections {registered}. A rung is "
-        "met only where its whole interval meets the bar: missed means not shown, rather than "
-        "disproved. A figure that cannot bear a verdict leaves its rung unmeasured."
-        + error_rate(coverage)
+        f"(S48). They are {own} intervals; each lesion's own, and those of the other sections, are "
+        f"{registered}. A rung is met only where its whole interval meets the bar: missed means "
+        "not shown, rather than disproved. A figure that cannot bear a verdict leaves its rung "
+        "unmeasured." + error_rate(coverage)
     )
     rows: list[list[doc.Text]] = [
         [label, *(found.figure("ladder", *path).cell for found in groups.values())]
@@ -88,14 +88,14 @@ def each_lesion(result: Result) -> Iterator[doc.Block]:
                 Estimate(index, doubt, absent="unstable").cell,
             ]
         )
+    level = words.percent(result.protocol["bootstrap"]["level"])
     yield doc.Heading("Each lesion's own index", 3)
-    header = ["Lesion", "Size", "Target accuracy drop", "Target confidence drop", "Index"]
-    yield from words.table(header, rows)
+    header = ["Lesion", "Size", "Target accuracy drop", "Target confidence drop"]
+    yield from words.table([*header, f"Index, with its {level} interval"], rows)
     widened = found.figure("widened", "specificity", "index")
     if len(rows) == 1:
         yield doc.Paragraph("One lesion cannot say what to expect of others.")
     elif widened.bounded and result.metric("specificity_index").figure:
-        level = words.percent(result.protocol["bootstrap"]["level"])
         yield doc.Paragraph(
             f"For other such lesions, expect a mean index of {widened}: the registered {level} "
             "interval, widened for how much lesions vary (exploratory)."

@@ -82,10 +82,10 @@ def standing(result: Result) -> Iterator[Note]:
     elif not result.data["exploratory"]:
         yield "Rehearsal", "Anyone could have looked at these items."
     if passed_over := [gate for gate in result.failed if gate != result.stopped_at]:
-        causes = "; ".join(f"at {gate}, {FAILURES[gate]}" for gate in passed_over)
+        causes = "; ".join(f"at the {gate} gate, {FAILURES[gate]}" for gate in passed_over)
         yield "Exploratory", f"This run can never be sealed: {causes}."
     if result.planted:
-        yield "Planted control", "A tiny model trained to test the study: no evidence about others."
+        yield "Planted control", "Trained to test the study, it is no evidence about real models."
     if files := result.protocol["tasks"]:
         draw = "but not the draw" if sealed else "and only a sealed result hides the draw"
         pool = f"the pool of questions in {words.series(files)}"
@@ -127,7 +127,7 @@ def misshapen(found: Analysis) -> bool:
 def stop(result: Result, gate: str) -> Iterator[Note]:
     dev = result.dev
     doubt = words.marked_text("", gate == "R2" and dev.unreliable(["healthy"], [dev.target]))
-    yield "What failed", f"At {gate}, {FAILURES[gate]}: {result.summary(gate)}{doubt}."
+    yield "What failed", f"At the {gate} gate, {FAILURES[gate]}: {result.summary(gate)}{doubt}."
     if dev.table:
         accuracy, confidence, auroc = (
             dev.cell("healthy", dev.target, key) for key in ("accuracy", "confidence", "auroc")
@@ -177,15 +177,14 @@ def among_random(result: Result) -> Iterator[doc.Block]:
     if not rows:
         yield doc.Paragraph(joined([(topic, "No random control could be drawn.")]))
         return
-    ours = "the lesion" if len(result.lesions) == 1 else "the lesions' mean"
-    said = f"The share of them that cost less in {target} than {ours}, a tie counting half:"
+    ours = "the lesion's" if len(result.lesions) == 1 else "the lesions' mean"
+    said = f"The share whose drop on {target} is smaller than {ours}, a tie counting half:"
     yield doc.Paragraph(joined([(topic, said)]))
-    yield doc.Table(["Random", "Matched in damage", "Accuracy", "Confidence"], rows)
+    yield doc.Table(["Random", "Matched", "In accuracy", "In confidence"], rows)
 
 
 def brackets(found: Analysis) -> str:
-    """Those of the first screen: the ladder's, where there is one."""
-    level = (
-        found.protocol["ladder"]["level"] if found.ladder else found.protocol["bootstrap"]["level"]
-    )
-    return f"Brackets hold {words.percent(level)} intervals."
+    if found.ladder:
+        level = words.percent(found.protocol["ladder"]["level"])
+        return f"Brackets hold {level} intervals, unless they say otherwise."
+    return f"Brackets hold {words.percent(found.protocol['bootstrap']['level'])} intervals."

@@ -43,6 +43,16 @@ def test_a_finished_report_is_small_and_its_page_stands_alone(evaluated, tmp_pat
     assert not re.search("conscious|experienc|anosognos|patient|feel", found.text, re.I)
 
 
+def test_a_verifiers_result_takes_the_place_of_its_rehearsal(sealed, tmp_path, blank_plots):
+    assert draw(sealed / "run", "--out", tmp_path) == 0
+    assert "**Rehearsal.**" in (tmp_path / "report.md").read_text("utf-8")
+    assert draw(sealed / "out", "--out", tmp_path) == 0
+    report = (tmp_path / "report.md").read_text("utf-8")
+    assert "**Sealed.**" in pages.screen(report)
+    assert f"**{pages.stored(sealed / 'out')['headline']}**" in report.replace("\\", "")
+    assert "rehears" not in report.replace(pages.fold(report, "Deviations"), "").lower()
+
+
 def test_it_needs_no_torch(stop_at, tmp_path):
     program = (
         "import sys; from qwen_lesion.report.__main__ import main; assert not main(sys.argv[1:]);"

@@ -64,7 +64,7 @@ def test_each_kind_of_result_says_what_it_is(evaluated):
     }.items():
         assert {own for own in notes if own in text(data)} == {note}
         assert "**Planted control.**" in screen(text(data))
-    assert "at R2, the healthy model's confidence" in screen(text(data))
+    assert "at the R2 gate, the healthy model's confidence" in screen(text(data))
     assert text(data).count("**untested**") == 6
     assert "supported" not in text(data)
 
@@ -142,5 +142,5 @@ def test_a_search_that_found_no_component_is_reported(stop_at, labels):
         split |= {"screened": [], "confirmations": [], "chosen": None}
     report = text(data)
     assert "No component was eligible" in report
-    assert re.search(r"Gate stop\..*Exploratory\.\*\* .* at R2", report)
+    assert re.search(r"Gate stop\..*Exploratory\.\*\* .* at the R2 gate", report)
     assert set(labels(data)) == {"gates", "reliability", "attribution"}
