@@ -91,7 +91,7 @@ def equal_damage(result: Result) -> Iterator[doc.Block]:
         return
     yield doc.Heading("H2's contrast at equal damage", 3)
     yield doc.Paragraph(
-        "Few controls match, so a line is fitted through all of a family's: their confidence drop "
+        "Matched or not, all of a family's controls are fitted with a line: their confidence drop "
         "over all tasks against their accuracy drop on the target. It is read at the lesions' "
         "damage, and the contrast takes off the lesions' off-target confidence drop (S54). An "
         "extrapolated one lies beyond every control."
