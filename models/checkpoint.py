@@ -51,6 +51,8 @@ def locate(id_or_dir: str | Path, revision: str | None = None, *, weights: bool 
         raise ModelError(f"model {name} is a file: name the folder that holds config.json")
     if isinstance(id_or_dir, Path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise ModelError(f"there is no model folder {name!r}")
+    if ((shipped := Path(__file__).resolve().parents[1] / name) / "config.json").is_file():
+        return shipped  # a model that comes with the package
     folder = download(name, revision, [*TEXT_FILES, ADAPTER])
     if weights:
         download(name, folder.name, [single_file(folder).name, *shard_names(folder)])

@@ -193,6 +193,13 @@ def test_a_path_may_start_at_home_and_must_not_be_a_file(copy, monkeypatch):
     assert "name the folder" in refusal(copy / "model.safetensors")
 
 
+def test_a_shipped_model_is_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.delattr(checkpoint, "download")
+    monkeypatch.chdir(tmp_path)
+    assert qwen3.locate("planted/aware").samefile(tiny.ROOT / "planted" / "aware")
+    assert "there is no model folder" in refusal("./planted/aware")
+
+
 class Hub(BaseHTTPRequestHandler):
     """Serves `server.folder` as any repository, with `server.fault`. As a proxy it refuses."""
 
