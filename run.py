@@ -18,51 +18,41 @@ from qwen_lesion.runner import starting
 
 with starting():
     from qwen_lesion.prereg import ROOT, Refusal
-    from qwen_lesion.prereg.decide import (
-        controls,
-        gates,
-        probe,
-        ranking,
-        readouts,
-        records,
-        selection,
-    )
+    from qwen_lesion.prereg.decide import controls, gates, probe, ranking, readouts, selection
     from qwen_lesion.prereg.decide import register as record
+    from qwen_lesion.prereg.decide.records import Phase, Place, Rank, Register
     from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES
     from qwen_lesion.prereg.seal import bundle
-    from qwen_lesion.prereg.stored import difference
+    from qwen_lesion.prereg.stored import digest
     from qwen_lesion.runner import console, corrections, freezing, journal, options, saving
-    from qwen_lesion.runner.folder import PHASES, Options, RunFolder
+    from qwen_lesion.runner.folder import FILES, PHASES, Options, RunFolder
 
 
-def register(run: RunFolder) -> records.Register:
+def register(run: RunFolder) -> Register:
     run.state["code"] = code = bundle.own_code()
     model, facts = run.loaded.engine.reader.model, run.loaded.facts
     container = run.state["options"]["container"]
-    place = records.Place(device=facts["device"], packages=facts["packages"], container=container)
+    place = Place(device=facts["device"], packages=facts["packages"], container=container)
     return record.register(run.plan.protocol, model, facts["model_files"], code, place)
 
 
-def rank(run: RunFolder) -> records.Rank:
+def rank(run: RunFolder) -> Rank:
     reader, folder, size = run.loaded.engine.reader, run.folder / "rank", len(run.study.target)
     finish = partial(saving.finish_survey, folder, size, reader.model.device)
     result, means = ranking.rank(run.study, reader, finish)
-    journal.write(folder / "means.safetensors", means)
+    journal.write(run.folder / FILES["means_sha256"], means)
     return result
 
 
-def report(run: RunFolder) -> records.Phase:
+def report(run: RunFolder) -> Phase:
     """The report is not audited, so it runs as a program of its own on results.json."""
     found, figures = freezing.publish(run), run.folder / "report" / "results.json"
     console.say(*freezing.lines(found))
-    if not (ROOT / "report").is_dir():
+    if not (ROOT / "report" / "__main__.py").exists():
         return {"summary": f"{figures}; an unpacked bundle has no program to draw it"}
-    command = [sys.executable, "-m", "report", str(run.folder.resolve())]
+    command = [sys.executable, "-m", "qwen_lesion.report", str(run.folder.resolve())]
     # In a group of its own, so that Ctrl-C reaches only this process, which then ends it.
-    drawn = subprocess.run(
-        command, cwd=ROOT, stdout=subprocess.DEVNULL, process_group=0, check=False
-    )
-    if drawn.returncode:
+    if subprocess.call(command, cwd=ROOT, stdout=subprocess.DEVNULL, process_group=0):
         raise Refusal(f"the report was not drawn; its figures are in {figures}")
     return {"summary": f"{run.folder}/report/report.md and report.html"}
 
@@ -106,73 +96,71 @@ def advance(run: RunFolder, last: str) -> bool:
 def perform(run: RunFolder, phase: str) -> None:
     if phase != "report":
         run.require_same_code()
-        restore_rows(run)
     journal.event(run.folder, "started", phase=phase)
     began = time.monotonic()
-    if phase not in DEV_PHASES:
-        run.finish(phase, STEPS[phase](run), time.monotonic() - began, rows=0)
-        return
-    run.finish(
-        phase, logged(run, phase), time.monotonic() - began, run.store.counts[run.log(phase)]
-    )
-    # As stored, so that a resumed run sees the same.
-    cast(dict[str, object], run.study.results)[phase] = run.result(phase)
+    if phase in DEV_PHASES:
+        with run.store:
+            run.store.log = run.log(phase)
+            result = STEPS[phase](run)
+        if run.done(phase) and digest(result) != run.state["phases"][phase]["sha256"]:
+            raise Refusal(f"phase {phase} now gives another result: restore {run.lost[phase]}")
+    else:
+        result = STEPS[phase](run)
+    run.finish(phase, result, round(time.monotonic() - began, 1))
+    if phase in DEV_PHASES:  # as stored, so that a resumed run sees the same
+        cast(dict[str, object], run.study.results)[phase] = run.result(phase)
     for checkpoint in run.folder.glob("rank/sums-*") if phase == "rank" else ():
         checkpoint.unlink()
 
 
-def logged(run: RunFolder, phase: str) -> Mapping[str, object]:
-    """A dev phase's result, with the rows that it measures saved in its log."""
-    with run.store:
-        run.store.log = run.log(phase)
-        return STEPS[phase](run)
-
-
-def restore_rows(run: RunFolder) -> None:
-    """Measure again whatever a finished phase's log has lost."""
-    for phase in filter(run.done, DEV_PHASES):
-        if run.store.counts[run.log(phase)] < run.state["phases"][phase]["rows"]:
-            console.say(f"{run.log(phase)} has lost rows, which are now measured again.")
-            if difference(logged(run, phase), run.result(phase)):
-                raise Refusal(
-                    f"they do not give the result of phase {phase}: restore it from a copy"
-                )
-
-
-def restore_bundle(run: RunFolder) -> None:
-    if run.done("freeze") and freezing.is_lost(run):
-        lost = f"{run.folder / 'bundle.tar'} is missing or damaged"
+def restore(run: RunFolder, refreezing: bool) -> None:
+    """Run a finished phase again if it has lost a file. Only lost rows are measured."""
+    run.find_losses(refreezing)
+    for phase, path in run.lost.items():
         if run.changed_files():
-            console.say(f"{lost}, and only the code that froze it can make it again.")
-            return
-        console.say(f"{lost}, so it is made again.")
-        restore_rows(run)
-        freezing.restore(run)
+            console.say(f"{path} is missing or damaged, and only the run's own code can remake it.")
+        else:
+            console.say(f"{path} is missing, damaged or cut short, so {phase} is done again.")
+            perform(run, phase)
+    run.lost = {}
+
+
+def refreeze(run: RunFolder, given: Options) -> None:
+    """Take another commitment, or --keep-going: dev stays, and the bundle will be made again."""
+    run.require_unsealed()
+    run.require_same_code()
+    own = run.state["options"]
+    if given["keep_going"] and not own["keep_going"] and run.study.failed:
+        if not (run.done("freeze") and run.recorded("report")):
+            advance(run, "report")
+        freezing.keep_stop(run)
+    own["commitment"] = given["commitment"] or own["commitment"]
+    own["keep_going"] = given["keep_going"] or own["keep_going"]
+    run.state["phases"] = {p: done for p, done in run.state["phases"].items() if p in DEV_PHASES}
+    run.save()
 
 
 def heading(run: RunFolder) -> str:
-    model, made = run.state["protocol"]["model"], len(run.state["corrections"])
-    return f"{run.folder}: {options.name(run)} in {model['dtype']}, {made} corrections"
+    dtype, made = run.state["protocol"]["model"]["dtype"], len(run.state["corrections"])
+    return f"{run.folder}: {options.name(run)} in {dtype}, {made} corrections"
 
 
 def line(run: RunFolder, phase: str) -> str:
     name = next((gate for own, gate in GATES.items() if own == phase), phase)
-    if not run.done(phase):
+    if phase in run.lost:
+        return f"{name:<9} has lost all or part of {run.lost[phase]}: resume the run"
+    if not (result := run.recorded(phase)):
         return f"{name:<9} not run"
-    result = run.result(phase)
     return f"{name:<9} {result.get('status', 'done')}: {result['summary']}"
 
 
-def what_next(run: RunFolder, stopped: bool) -> str:
+def what_next(run: RunFolder) -> str:
     out, found = shlex.quote(str(run.folder)), run.result("freeze")["results"]
-    if stopped:
-        return (
-            f"Stopped at {found['stopped_at']}, which is a result. --keep-going explores further."
-        )
+    if gate := found["stopped_at"]:
+        further = "" if run.state["options"]["keep_going"] else " --keep-going explores further."
+        return f"Stopped at {gate}, which is a result.{further}"
     if found["exploratory"]:
-        return (
-            "A gate failed, so all after it is exploratory, and this bundle can only be rehearsed."
-        )
+        return "A gate failed, so all after it is exploratory, and it can only be rehearsed."
     if (run.folder / "sealed.json").exists():
         return "The report shows the sealed result."
     if run.state["options"]["commitment"]:
@@ -185,14 +173,9 @@ def what_next(run: RunFolder, stopped: bool) -> str:
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = console.Parser(description=__doc__)
-    add, path = parser.add_argument, console.path
-    add(
-        "--protocol",
-        metavar="FILE",
-        type=path,
-        help="a protocol file, or the name of a shipped one",
-    )
-    add("--model", metavar="ID_OR_DIR", help="another model than the protocol's")
+    add, path, name = parser.add_argument, console.path, console.name
+    add("--protocol", metavar="FILE", type=name, help="a file, or the name of a shipped protocol")
+    add("--model", metavar="ID_OR_DIR", type=name, help="another model than the protocol's")
     add("--out", metavar="DIR", type=path, help="the run folder (runs/PROTOCOL); alone, it resumes")
     add("--phase", metavar="NAME", choices=PHASES, default="report", help="stop after: %(choices)s")
     add("--status", action="store_true", help="show how far the run is, and change nothing")
@@ -216,13 +199,15 @@ def commitment(text: str) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments(argv)
     given = cast(Options, {key: getattr(args, key) for key in Options.__annotations__})
-    protocol = args.protocol and str(args.protocol)
-    request = options.Request(protocol, args.model, args.out, given, bool(args.correction))
-    if args.status:
+    request = options.Request(args.protocol, args.model, args.out, given)
+    if args.status or args.results or args.correction:
         if not (run := RunFolder.open(request.folder)):
             raise Refusal(f"{request.folder} holds no run: name one with --out")
-        console.say(heading(run), *(line(run, phase) for phase in PHASES))
-        return console.DONE
+        if args.status:
+            if run.done("freeze"):  # before that it would have to read every row
+                run.find_losses()
+            console.say(heading(run), *(line(run, phase) for phase in PHASES))
+            return console.DONE
 
     request.folder.mkdir(parents=True, exist_ok=True)
     with journal.lock(request.folder):
@@ -234,14 +219,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         corrections.set_aside(run)
         if args.correction:
             run = corrections.correct(run, *args.correction)
-            corrections.set_aside(run)
         console.say(heading(run))
-        restore_bundle(run)
+        own = run.state["options"]
+        refreezing = any(given[k] not in (None, own[k]) for k in ("commitment", "keep_going"))
+        restore(run, refreezing)
+        if refreezing:
+            refreeze(run, given)
         if args.results:
             freezing.accept(run, args.results)
         stopped = advance(run, args.phase)
         if stopped or args.phase == "report":
-            console.say(what_next(run, stopped))
+            console.say(what_next(run))
     return console.GATE_STOP if stopped else console.DONE
 
 

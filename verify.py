@@ -4,10 +4,12 @@ It runs only the code beside this file, never a bundle's. Exit status: 0 done, 2
 """
 
 import argparse
+import shlex
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from qwen_lesion.runner import starting
 
@@ -17,7 +19,7 @@ with starting():
     from qwen_lesion.prereg.conclude.results import Results
     from qwen_lesion.prereg.measure.requests import Measure
     from qwen_lesion.prereg.measure.source import RowSource
-    from qwen_lesion.prereg.seal import archive, audit, published, shot
+    from qwen_lesion.prereg.seal import archive, audit, published, reveal, shot
     from qwen_lesion.prereg.seal.audit import Checked
     from qwen_lesion.prereg.seal.reveal import Revealed
     from qwen_lesion.prereg.stored import pretty
@@ -37,9 +39,7 @@ def check(checked: Checked, path: Path | None, revealed: Path | None) -> None:
     )
     for name in found["gates"]:
         gate = checked.study.gates.get(name)
-        console.say(
-            f"{name:<9} {gate['status']}: {gate['summary']}" if gate else f"{name:<9} not run"
-        )
+        console.say(f"{name:<9} " + (f"{gate['status']}: {gate['summary']}" if gate else "not run"))
     for changed in found["deviations"]:
         console.say("deviation: {key} is {used!r}, registered {registered!r}".format(**changed))
     for made in found["corrections"]:
@@ -48,82 +48,70 @@ def check(checked: Checked, path: Path | None, revealed: Path | None) -> None:
         console.say("It went on past a failed gate, so it is exploratory.")
     console.say("Every hash holds, and every decision follows from the rows.")
     if result:
-        shown = (
-            "every figure and verdict follows from the revealed rows"
-            if revealed
-            else "its verdicts follow"
+        what = (
+            "figures and verdicts follow from the revealed rows" if revealed else "verdicts follow"
         )
-        console.say(*freezing.lines(result), f"The result is this bundle's, and {shown}.")
+        console.say(*freezing.lines(result), f"The result is this bundle's, and its {what}.")
         console.say(published.unchecked(result, bool(revealed)))
 
 
-def rehearse(checked: Checked, measure: Measure, facts: machine.Facts) -> tuple[Results, Revealed]:
-    """S39: the whole evaluation on public items, on a device that reproduces the dev rows."""
-    study = checked.study
-    execution = {**facts, **results.recorded(study), "replay": audit.replay_closely(study, measure)}
-    source = RowSource(study.plan, saving.RowLog(), measure)
-    found = results.evaluate(study, source, study.public.rehearsal)
-    result = results.build(checked.restated, "rehearsal", found, execution)
-    return result, Revealed(None, [checked.bundle.sha256], source.used())
+def rehearse(checked: Checked, measure: Measure, facts: machine.Facts) -> tuple[Results, bytes]:
+    """On a device that reproduces the dev rows."""
+    execution = {**facts, "replay": audit.replay_closely(checked.study, measure)}
+    source = RowSource(checked.study.plan, saving.RowLog(), measure)
+    return reveal.rehearse(checked, source, execution)
 
 
 def score(checked: Checked, own: Path, setup: remote.Setup) -> Results:
     """S40: the one shot, from the home `own`. All that can refuse comes before it is spent."""
-    secret, record, kept = home.secret(own), own / "shot.json", own / "result.json"
+    secret, kept, study = home.secret(own), own / "result.json", checked.study
     home.require_protected_code(own)
     shot.require_sealable(checked, secret)
     with journal.lock(own):
-        spent, began = journal.load(record) if record.exists() else None, time.monotonic()
-        mine = shot.admit(spent, checked.bundle, released=kept.exists())
+        mine, began = shot.admit(home.spent(own), checked.bundle, kept.exists()), time.monotonic()
         if not kept.exists():
             with remote.connect(checked, setup) as (measure, facts):
                 execution = rehearse(checked, measure, facts)[0]["execution"]
-                journal.save(record, shot.spend(mine, facts["bits"]))
+                journal.save(own / "shot.json", shot.spend(mine, facts["bits"]))
                 with home.discreet(own), saving.RowLog(own / "rows.jsonl") as store:
-                    source = RowSource(checked.study.plan, store, measure)
-                    found = results.evaluate(
-                        checked.study, source, home.held_out(own, checked.study)
-                    )
+                    source = RowSource(study.plan, store, measure)
+                    found = results.evaluate(study, source, home.held_out(own, study))
             revealed = Revealed(secret, mine["bundles"], source.used())
             journal.write(own / "revealed.tar", revealed.pack(), mode=0o600)
             execution["seconds"] = {"verify": round(time.monotonic() - began, 1)}
             found = results.sealed(found, mine["bundles"])
-            journal.save(
-                kept, {"results": results.build(checked.restated, "sealed", found, execution)}
-            )
-        result: Results = journal.load(kept)["results"]
-    return result
+            result = results.build(checked.restated, study, "sealed", found, execution)
+            journal.save(kept, {"results": result})
+        return cast(Results, journal.load(kept)["results"])
 
 
-def require_free(out: Path, bundle: str | None) -> None:
-    """In `out`, only a rehearsal may be replaced, and what is this sealed `bundle`'s own."""
-    if (path := out / "results.json").exists():
-        old = published.read(path)
-        if old.get("kind") != "rehearsal" and old["provenance"]["bundle_sha256"] != bundle:
-            raise Refusal(
-                f"{path} is a {old.get('kind')!s:.20} result, which must stay: change --out"
-            )
-    if (path := out / "revealed.tar").exists():
-        rows = Revealed.read(path)
-        if rows.secret is not None and rows.bundles[-1:] != [bundle]:
-            raise Refusal(f"{path} is of a sealed result, and must stay: change --out")
+def require_free(out: Path, bundle: str | None, revealing: bool = False) -> None:
+    """In `out` a new result may replace a rehearsal, and what is this sealed `bundle`'s own."""
+    path = out / "results.json"
+    try:
+        if path.exists():
+            old = published.read(path)
+            own = (old.get("kind"), old["provenance"]["bundle_sha256"]) == ("sealed", bundle)
+            if not own and (revealing or old.get("kind") != "rehearsal"):
+                raise Refusal(f"it is a {old.get('kind')!s:.20} result")
+        if (path := out / "revealed.tar").exists():
+            rows = Revealed.read(path)
+            if rows.secret is not None and rows.bundles[-1:] != [bundle]:
+                raise Refusal("it is a sealed result's")
+    except Refusal as why:
+        raise Refusal(f"this must not replace {path} ({why}): change --out") from None
 
 
-def reveal(own: Path, out: Path) -> None:
-    """S55: from here on anyone can draw the held-out items."""
-    data = home.revealed(own)
-    require_free(out, journal.load(own / "shot.json")["bundles"][-1])
-    journal.write(out / "revealed.tar", data)
-    console.say(f"Wrote {out / 'revealed.tar'}, which holds the secret and the held-out rows.")
+def words(command: str) -> list[str]:
+    """The ~ of a later word may be another machine's."""
+    program, *rest = shlex.split(command)
+    return [console.name(program), *rest]
 
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = console.Parser(description=__doc__)
-    add, mode, path = (
-        parser.add_argument,
-        parser.add_mutually_exclusive_group().add_argument,
-        console.path,
-    )
+    add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    path, name = console.path, console.name
     add("bundle", nargs="?", type=path, help="a run's bundle.tar; with no mode it is scored, once")
     mode("--init", action="store_true", help="make the secret and print its commitment")
     mode("--check", action="store_true", help="recompute every decision; needs no model or secret")
@@ -133,16 +121,11 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--home", metavar="DIR", type=path, default="~/.qwen-lesion", help="(%(default)s)")
     add("--out", metavar="DIR", type=path, help="for what it writes (sealed, or rehearsal)")
     add("--results", metavar="FILE", type=path, help="with --check, a results.json to check too")
-    add(
-        "--revealed",
-        metavar="FILE",
-        type=path,
-        help="with --results, the rows to recompute it from",
-    )
-    add("--model", metavar="ID_OR_DIR", help="where the bundle's model is, if not where it says")
+    add("--revealed", metavar="FILE", type=path, help="with --results, the rows that give it")
+    add("--model", metavar="ID_OR_DIR", type=name, help="a copy of the bundle's model")
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
     add("--batch-size", metavar="N", type=console.positive, help="changes no number (what fits)")
-    add("--measure-with", metavar="COMMAND", help="one that runs `verify.py bundle.tar --measure`")
+    add("--measure-with", metavar="COMMAND", type=words, help="runs `verify.py BUNDLE --measure`")
     args = parser.parse_args(argv)
     if (args.init or args.reveal) == bool(args.bundle):
         parser.error("give either a bundle, or --init or --reveal")
@@ -160,7 +143,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(home.create(args.home))
         return console.DONE
     if args.reveal:
-        reveal(args.home, out)
+        rows = home.revealed(args.home)
+        require_free(out, rows.bundles[-1], revealing=True)
+        journal.write(out / "revealed.tar", rows.pack())
+        console.say(f"Wrote {out / 'revealed.tar'}, which holds the secret and the held-out rows.")
         return console.DONE
     checked = audit.check(archive.read(args.bundle), args.bundle)
     if args.check:
@@ -177,10 +163,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     require_free(out, None if args.rehearse else checked.bundle.sha256)
     if args.rehearse:
         with remote.connect(checked, setup) as (measure, facts):
-            result, rows = rehearse(checked, measure, facts)
-        journal.write(out / "revealed.tar", rows.pack())
+            result, packed = rehearse(checked, measure, facts)
+        journal.write(out / "revealed.tar", packed)
     else:
         result = score(checked, args.home, setup)
+        freezing.drop_rehearsal(out)
     journal.write(out / "results.json", pretty(result))
     console.say(*freezing.lines(result), f"Wrote {out / 'results.json'}")
     return console.DONE

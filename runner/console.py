@@ -33,8 +33,14 @@ def positive(text: str) -> int:
 
 
 def path(text: str) -> Path:
-    """A shell leaves the ~ in --out=~/x as it is."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib raises on a name such as ~x)
+    return Path(name(text))
+
+
+def name(text: str) -> str:
+    """A path or a name, as typed. A shell leaves the ~ in --out=~/x as it is."""
+    if not text:  # as from a variable that is not set
+        raise argparse.ArgumentTypeError("is empty")
+    return os.path.expanduser(text)  # noqa: PTH111  (pathlib raises on a name such as ~x)
 
 
 class Stop(KeyboardInterrupt):

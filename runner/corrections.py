@@ -4,20 +4,20 @@ from dataclasses import replace
 
 from qwen_lesion.prereg import FORMAT, Refusal
 from qwen_lesion.prereg.conclude.results import Correction
-from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES
+from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES, Study
 from qwen_lesion.prereg.design import items
 from qwen_lesion.prereg.measure.source import RowSource
 from qwen_lesion.prereg.seal import audit, bundle
 from qwen_lesion.prereg.stored import digest
 from qwen_lesion.runner import console, journal, machine, options, saving
-from qwen_lesion.runner.folder import PHASES, RunFolder
+from qwen_lesion.runner.folder import PHASES, RunFolder, State
 
 
-def correct(run: RunFolder, phase: str, why: str) -> RunFolder:
-    """Record a correction, if the earlier phases come out the same. The rest will run again."""
+def propose(run: RunFolder, phase: str, why: str) -> State | None:
+    """The state after a correction, or None if it was made already. It loads no model."""
     made, changed = run.state["corrections"], run.changed_files()
     if not changed and made and (made[-1]["phase"], made[-1]["why"]) == (phase, why):
-        return run  # the same command again, after an interruption
+        return None  # the same command again, after an interruption
     if phase not in PHASES or not why.strip():
         raise Refusal(f"--correction takes one of {', '.join(PHASES)}, and a reason")
     if not changed:
@@ -26,55 +26,59 @@ def correct(run: RunFolder, phase: str, why: str) -> RunFolder:
 
     # No row of format 1 says which prompt it answers, so none of its phases can be kept.
     earlier = DEV_PHASES[: PHASES.index(phase)] if run.format == FORMAT else ()
-    kept = [name for name in earlier if run.done(name)]
-    again = [gate for gate in GATES if gate not in kept and (run.folder / gate).exists()]
-    code = bundle.own_code()
-    correction = Correction(
-        phase=phase,
-        why=why,
-        files=changed,
-        code_sha256=digest(code),
-        charged=sorted({phase, *again}),
+    kept = {name: run.state["phases"][name] for name in earlier if run.done(name)}
+    tried = [gate for gate in GATES if run.done(gate) or (run.folder / gate).exists()]
+    charged, code = sorted({phase} | (set(tried) - kept.keys())), bundle.own_code()
+    corrections = [old | {"charged": old.get("charged", [old["phase"]])} for old in made]
+    corrections.append(
+        Correction(phase=phase, why=why, files=changed, code_sha256=digest(code), charged=charged)
     )
-    state = run.state | {
-        "protocol": options.current(run),
-        "code": code,
-        "phases": {name: run.state["phases"][name] for name in kept},
-        "corrections": [
-            *(c | {"charged": c.get("charged", [c["phase"]])} for c in made),
-            correction,
-        ],
-    }
-    if spent := audit.overdrawn(state["corrections"], state["protocol"]):
-        limit = state["protocol"]["corrections"]["per_phase"]
+    protocol = options.current(run)
+    if spent := audit.overdrawn(corrections, protocol):
+        limit = protocol["corrections"]["per_phase"]
         raise Refusal(f"phase {spent[0]} has had its {limit} corrections (S25): start a new study")
+    return run.state | {
+        "protocol": protocol,
+        "code": code,
+        "phases": kept,
+        "corrections": corrections,
+    }
 
-    corrected = RunFolder(run.folder, state)
+
+def correct(run: RunFolder, phase: str, why: str) -> RunFolder:
+    """Record a correction, if the earlier phases come out the same. The rest will run again."""
+    if (state := propose(run, phase, why)) is None:
+        return run
+    corrected, made = RunFolder(run.folder, state), state["corrections"]
     if run.format == FORMAT:
-        state["execution"] = replay(run, kept, phase).facts  # the corrected code's from here on
-    else:
+        replay(corrected, phase)
+    else:  # where the shipped models have changed with the code, the record says so
         items.require_enough(corrected.plan)
-        machine.inspect(corrected.plan, corrected.placement)
-        console.say("This run is from an earlier version, so every phase is measured again.")
-    before = run.folder / "superseded" / f"{len(state['corrections'])}.partial" / "state.json"
+        old, name = state.pop("execution")["model_files"], state["protocol"]["model"]["id"]
+        others = machine.changed_files(corrected.started.facts["model_files"], old, run.format)
+        made[-1]["files"] += [f"{name}/{file}" for file in others]
+        note = f", with another {', '.join(others)}" if others else ""
+        console.say(f"This run is of an earlier version, so every phase is measured again{note}.")
+    state["execution"] = corrected.started.facts  # the corrected code's numbers from here on
+    before = run.folder / "superseded" / f"{len(made)}.partial" / "state.json"
     journal.write(before, (run.folder / "state.json").read_bytes())
     corrected.save()
-    journal.event(run.folder, "corrected", **correction)
+    journal.event(run.folder, "corrected", **made[-1])
+    set_aside(corrected)
     return corrected
 
 
-def replay(run: RunFolder, kept: list[str], phase: str) -> machine.Loaded:
-    """The model under the corrected code, once it has given the kept phases' rows and results."""
-    loaded, store = run.started, saving.RowLog(*map(run.log, kept))
+def replay(run: RunFolder, phase: str) -> None:
+    """The corrected code must give the kept phases' rows and results. Nothing is written."""
+    loaded, kept = run.started, list(filter(run.done, DEV_PHASES))
     loaded.engine = replace(loaded.engine, means=run.means() if "rank" in kept else None)
-    store.log = None  # nothing is written until the correction is accepted
-    study = run.load_study(kept, store)
-    study.source = RowSource(run.plan, store, saving.watched(loaded.measure))
+    store, measure = saving.RowLog(*map(run.log, kept)), saving.watched(loaded.measure)
+    store.log = None
+    study = Study(RowSource(run.plan, store, measure), run.results())
     try:
-        audit.replay_exactly(study, study.source.measure)
+        audit.replay_exactly(study, measure)
     except Refusal as error:
         raise Refusal(f"the change reaches a phase before {phase}: {error}") from None
-    return loaded
 
 
 def set_aside(run: RunFolder) -> None:

@@ -4,7 +4,7 @@ state.json is the one commit point. A phase is finished once the state holds its
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
@@ -24,6 +24,11 @@ from qwen_lesion.prereg.stored import digest, sha256
 from qwen_lesion.runner import journal, location, machine, saving
 
 PHASES = (*DEV_PHASES, "freeze", "report")
+FILES = {  # that phases write beside their results, by the result's key that holds their hash
+    "means_sha256": "rank/means.safetensors",
+    "bundle_sha256": "bundle.tar",
+    "revealed_sha256": "freeze/revealed.tar",
+}
 
 
 class Options(TypedDict):
@@ -46,7 +51,7 @@ class Finished(TypedDict):
 class State(TypedDict):
     options: Options
     protocol: Protocol
-    model_folder: str | None  # if it lies outside the project
+    model_folder: str | None  # if the protocol's id does not lead to it
     phases: dict[str, Finished]
     corrections: list[Correction]
     code: NotRequired[dict[str, str]]  # as of `register`, or of the last correction
@@ -58,13 +63,15 @@ class RunFolder:
     folder: Path
     state: State
     format: int = FORMAT  # an earlier one is kept until a correction, so its own code can go on
+    lost: dict[str, Path] = field(default_factory=dict)  # what `find_losses` found, by phase
 
     @classmethod
     def open(cls, folder: Path) -> "RunFolder | None":
         if (path := folder / "state.json").exists():
             return cls(folder, *journal.unstamp(path.read_bytes(), path))
-        if any((folder / name).exists() for name in (*PHASES, "bundle.tar")):
-            raise Refusal(f"{folder} holds results but no state.json: restore it, or change --out")
+        for name in (*PHASES, "bundle.tar", "events.jsonl", "sealed.json", "stopped", "superseded"):
+            if (folder / name).exists():
+                raise Refusal(f"{folder} has {name} but no state.json: restore it, or change --out")
         return None
 
     def save(self) -> None:
@@ -73,32 +80,62 @@ class RunFolder:
     def done(self, phase: str) -> bool:
         return phase in self.state["phases"]
 
+    @property
+    def begun(self) -> bool:
+        """From then on its study is fixed."""
+        return self.done("register") or bool(self.state["corrections"])
+
     def log(self, phase: str) -> Path:
         return self.folder / phase / "rows.jsonl"
 
+    def recorded(self, phase: str) -> Any:
+        """A phase's result, or None if it is unfinished or its file is not whole."""
+        try:
+            result = journal.load(self.folder / phase / "result.json")
+            return result if digest(result) == self.state["phases"][phase]["sha256"] else None
+        except (Refusal, FileNotFoundError, KeyError):
+            return None
+
     def result(self, phase: str) -> Any:
-        result = journal.load(path := self.folder / phase / "result.json")
-        if digest(result) != self.state["phases"][phase]["sha256"]:
-            raise Refusal(
-                f"{path} is not the result that this run recorded: restore it from a copy"
-            )
+        if (result := self.recorded(phase)) is None:
+            raise journal.damaged(self.folder / phase / "result.json")
         return result
 
-    def finish(self, phase: str, result: Mapping[str, object], seconds: float, rows: int) -> None:
+    def finish(self, phase: str, result: Mapping[str, object], seconds: float) -> None:
         journal.save(self.folder / phase / "result.json", result, self.format)
-        self.state["phases"][phase] = Finished(
-            sha256=digest(result), seconds=round(seconds, 1), rows=rows
-        )
+        rows = self.store.counts[self.log(phase)] if phase in DEV_PHASES else 0
+        self.state["phases"][phase] = Finished(sha256=digest(result), seconds=seconds, rows=rows)
         self.save()
         journal.event(self.folder, "finished", phase=phase, summary=result["summary"])
 
+    def lost_file(self, phase: str) -> Path | None:
+        """One of a finished phase that is missing, damaged or cut short."""
+        if (result := self.recorded(phase)) is None:
+            return self.folder / phase / "result.json"
+        for key in FILES.keys() & result.keys():
+            path = self.folder / FILES[key]
+            if not path.exists() or sha256(path.read_bytes()) != result[key]:
+                return path
+        rows = self.state["phases"][phase].get("rows")  # format 1 did not count them
+        return self.log(phase) if rows and self.store.counts[self.log(phase)] < rows else None
+
+    def find_losses(self, refreezing: bool = False) -> None:
+        """Rows and means count only while a bundle has yet to be made of them."""
+        finished = list(filter(self.done, PHASES[:-1]))
+        frozen = self.done("freeze") and not self.lost_file("freeze") and not refreezing
+        if not (frozen and all(map(self.recorded, finished))):
+            self.lost = {phase: path for phase in finished if (path := self.lost_file(phase))}
+
     def changed_files(self) -> list[str]:
         """The hashed files that have changed since `register`, or since the last correction."""
-        if not self.done("register") and not self.state["corrections"]:
-            return []
-        return archive.differing(self.state["code"], bundle.own_code())
+        return archive.differing(self.state["code"], bundle.own_code()) if self.begun else []
 
     def require_same_code(self) -> None:
+        if self.format < FORMAT:
+            raise Refusal(
+                f"{self.folder} was begun by an earlier version: go on with that one, or measure "
+                'it all again, keeping the old files, with --correction register "why"'
+            )
         if changed := self.changed_files():
             raise Refusal(
                 f"the code changed under this run ({archive.listing(changed)}): restore it, or "
@@ -112,57 +149,51 @@ class RunFolder:
     @cached_property
     def plan(self) -> Plan:
         paths = stored_paths(self.state["protocol"]).values()
-        return Plan(
-            self.state["protocol"], {path: (self.folder / path).read_bytes() for path in paths}
-        )
+        files = {path: (self.folder / path).read_bytes() for path in paths}
+        return Plan(self.state["protocol"], files)
 
     @property
     def placement(self) -> machine.Placement:
         model = location.recorded(self.state["protocol"]["model"], self.state["model_folder"])
-        return machine.Placement(
-            model, self.state["options"]["device"], self.state["options"]["batch_size"]
-        )
-
-    def load_study(self, phases: Sequence[str], store: saving.RowLog) -> Study:
-        """The study as these dev phases left it, measuring whatever else it is asked for."""
-        results = {phase: self.result(phase) for phase in phases if self.done(phase)}
-        return Study(
-            RowSource(self.plan, store, saving.watched(self.measure)), cast(Phases, results)
-        )
+        options = self.state["options"]
+        return machine.Placement(model, options["device"], options["batch_size"])
 
     @cached_property
     def store(self) -> saving.RowLog:
         return saving.RowLog(*map(self.log, DEV_PHASES))
 
+    def results(self) -> Phases:
+        whole = [phase for phase in DEV_PHASES if self.done(phase) and phase not in self.lost]
+        return cast(Phases, {phase: self.result(phase) for phase in whole})
+
     @cached_property
     def study(self) -> Study:
-        return self.load_study(DEV_PHASES, self.store)
+        """As the dev phases left it, measuring whatever else it is asked for."""
+        return Study(RowSource(self.plan, self.store, saving.watched(self.measure)), self.results())
 
     @cached_property
     def started(self) -> machine.Loaded:
         """The model is loaded only once something has to be measured."""
-        files = self.result("register")["model"]["files"] if self.done("register") else None
-        return machine.start(self.plan, self.placement, files)
+        before = self.state.get("execution")
+        return machine.start(self.plan, self.placement, before["model_files"] if before else None)
 
     @cached_property
     def loaded(self) -> machine.Loaded:
         """A run never mixes two kinds of numbers: a recorded batch must give the same bits."""
-        facts = self.started.facts
-        before = self.state["execution"] if self.done("register") else facts
-        if facts["bits"] != before["bits"]:
-            now, then = (
-                f"{f['device']} with torch {f['packages']['torch']}" for f in (facts, before)
-            )
-            raise Refusal(f"{now} gives other numbers than {then} did: resume there, or start anew")
-        self.state["execution"] = facts
+        now = self.started.facts
+        then = self.state.get("execution", now)
+        if now["bits"] != then["bits"]:
+            a, b = (f"{f['device']} with torch {f['packages']['torch']}" for f in (now, then))
+            raise Refusal(f"{a} gives other numbers than {b} did: resume there, or start anew")
+        self.state["execution"] = now
         self.save()
-        journal.event(self.folder, "loaded", **facts)
+        journal.event(self.folder, "loaded", **now)
         return self.started
 
     def means(self) -> Tensor:
-        data = (path := self.folder / "rank" / "means.safetensors").read_bytes()
+        data = (path := self.folder / FILES["means_sha256"]).read_bytes()
         if sha256(data) != self.result("rank")["means_sha256"]:
-            raise Refusal(f"{path} is damaged, and nothing was changed: restore it from a copy")
+            raise journal.damaged(path)
         return tensors.load(data, path)["means"]
 
     def measure(self, asked: Measurement, prompts: Sequence[Prompt]) -> Iterator[dict[int, Row]]:

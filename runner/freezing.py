@@ -1,90 +1,62 @@
 """A run's bundle and its results: making them, keeping them whole, and taking in the verifier's."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from qwen_lesion.prereg import FORMAT, Refusal
+from qwen_lesion.prereg import Refusal
 from qwen_lesion.prereg.conclude import results
 from qwen_lesion.prereg.conclude.results import Results, Seal
+from qwen_lesion.prereg.decide.study import DEV_PHASES
 from qwen_lesion.prereg.measure.source import RowSource
-from qwen_lesion.prereg.seal import archive, audit, bundle, published
-from qwen_lesion.prereg.seal.reveal import Revealed
+from qwen_lesion.prereg.seal import archive, audit, bundle, published, reveal
 from qwen_lesion.prereg.stored import difference, pretty, sha256
 from qwen_lesion.runner import console, journal, remote, saving
-from qwen_lesion.runner.folder import RunFolder
+from qwen_lesion.runner.folder import FILES, RunFolder
 
 
 class Freeze(TypedDict):
     summary: str
     bundle_sha256: str
+    revealed_sha256: NotRequired[str]  # of a rehearsal's rows
     results: Results
-
-
-def build(run: RunFolder) -> bytes:
-    seal = Seal(commitment=run.state["options"]["commitment"], corrections=run.state["corrections"])
-    data = bundle.build(run.study, run.means() if run.study.complete else None, seal)
-    run.require_same_code()  # it may have been edited while this process ran
-    return data
 
 
 def freeze(run: RunFolder) -> Freeze:
     """S39: check and rehearse the very bytes that become bundle.tar. A stop is only checked."""
-    data, path = build(run), run.folder / "bundle.tar"
-    checked = audit.check(data, path)
-    study, name = checked.study, checked.bundle.sha256
-    if study.complete:
-        with saving.RowLog(run.folder / "freeze" / "rehearsal.jsonl") as store:
-            measure = saving.watched(
-                lambda *asked: remote.frozen(run.loaded, checked).measure(*asked)
-            )
-            source = RowSource(study.plan, store, measure)
-            found = results.evaluate(study, source, study.public.rehearsal)
-        journal.write(
-            run.folder / "freeze" / "revealed.tar", Revealed(None, [name], source.used()).pack()
-        )
-    else:
-        found = results.unevaluated(study.failed[-1])
-    journal.write(path, data)
-    seconds = {phase: done["seconds"] for phase, done in run.state["phases"].items()}
-    execution = {**run.state["execution"], **results.recorded(study), "seconds": seconds}
-    return {
-        "summary": f"bundle {name}, {'rehearsed' if study.complete else 'for checking only'}",
-        "bundle_sha256": name,
-        "results": results.build(
-            checked.restated, "rehearsal" if study.complete else "development", found, execution
-        ),
-    }
-
-
-def is_lost(run: RunFolder) -> bool:
-    """Whether bundle.tar is no longer the one that was frozen."""
-    path = run.folder / "bundle.tar"
-    return not path.exists() or sha256(path.read_bytes()) != run.result("freeze")["bundle_sha256"]
-
-
-def restore(run: RunFolder) -> None:
-    data = build(run)
-    if sha256(data) != run.result("freeze")["bundle_sha256"]:
+    seal = Seal(commitment=run.state["options"]["commitment"], corrections=run.state["corrections"])
+    data = bundle.build(run.study, run.means() if run.study.complete else None, seal)
+    run.require_same_code()  # it may have been edited while this process ran
+    name, path = sha256(data), run.folder / "bundle.tar"
+    if (before := run.recorded("freeze")) and before["bundle_sha256"] != name:
         raise Refusal(f"{run.folder} no longer gives its frozen bundle: restore it from a copy")
-    journal.write(run.folder / "bundle.tar", data)
+    checked = audit.check(data, path)
+    times = {p: run.state["phases"][p]["seconds"] for p in DEV_PHASES if run.done(p)}
+    execution = {**run.state["execution"], "seconds": times}
+    if not checked.study.complete:
+        stop = results.unevaluated(checked.study.failed[-1])
+        found = results.build(checked.restated, checked.study, "development", stop, execution)
+        journal.write(path, data)
+        return Freeze(
+            summary=f"bundle {name}, for checking only", bundle_sha256=name, results=found
+        )
+
+    measure = saving.watched(lambda *asked: remote.frozen(run.loaded, checked).measure(*asked))
+    with saving.RowLog(run.folder / "freeze" / "rehearsal.jsonl") as store:
+        found, rows = reveal.rehearse(checked, RowSource(run.plan, store, measure), execution)
+    journal.write(run.folder / FILES["revealed_sha256"], rows)
+    journal.write(path, data)
+    summary = f"bundle {name}, rehearsed"
+    return Freeze(summary=summary, bundle_sha256=name, revealed_sha256=sha256(rows), results=found)
 
 
 def keep_stop(run: RunFolder) -> None:
     """A gate stop is the registered result. It is put in stopped/ before anything goes past it."""
     final, partial = run.folder / "stopped", run.folder / "stopped.partial"
-    if not run.done("freeze") or not run.result("freeze")["results"]["stopped_at"]:
-        return
-    if is_lost(run) and not run.changed_files():
-        restore(run)
-    shutil.rmtree(partial, ignore_errors=True)
-    journal.write(partial / "report" / "results.json", pretty(run.result("freeze")["results"]))
-    if run.done("report") and (run.folder / "report").exists():
+    if not final.exists():  # unless this same command did it, and was then interrupted
         shutil.copytree(run.folder / "report", partial / "report", dirs_exist_ok=True)
-    shutil.copy(run.folder / "bundle.tar", partial)
-    if final.exists():  # by this same command, which was then interrupted
-        shutil.rmtree(partial)
-    else:
+        shutil.copy(run.folder / "bundle.tar", partial)
         partial.rename(final)
     console.say(f"The registered result, a stop, stays in {final}.")
 
@@ -97,26 +69,41 @@ def accept(run: RunFolder, path: Path) -> None:
     published.require_own(path, found, own, (own.get("audit") or {}).get("items_sha256", ""))
     if found["kind"] != "sealed":
         raise Refusal(f"{path} is not a sealed result; the run's own report shows its rehearsal")
-    if run.format == FORMAT and not run.changed_files():  # only its own code can check the rest
+    if run.changed_files():
+        published.require_alike(path, found, own)
+        console.say("The code has changed: only the bundle's own verify.py can check the verdicts.")
+    else:
         frozen = run.folder / "bundle.tar"
         published.check(path, audit.check(archive.read(frozen), frozen), None)
     kept = run.folder / "sealed.json"
     if kept.exists() and difference(journal.load(kept)["results"], found):
-        raise Refusal(f"{run.folder} has its sealed result, and {path} differs from it")
+        raise Refusal(f"{path} differs from the sealed result in {kept}: remove the wrong one")
     journal.save(kept, {"results": found}, run.format)
 
 
 def publish(run: RunFolder) -> Results:
     """Put the run's result in report/, and beside a rehearsal its public rows (S55)."""
-    sealed, rows = run.folder / "sealed.json", run.folder / "freeze" / "revealed.tar"
+    sealed, out = run.folder / "sealed.json", run.folder / "report"
     found: Results = (journal.load(sealed) if sealed.exists() else run.result("freeze"))["results"]
-    journal.write(run.folder / "report" / "results.json", pretty(found))
-    beside = run.folder / "report" / "revealed.tar"
-    if rows.exists() and found["kind"] == "rehearsal":
-        journal.write(beside, rows.read_bytes())
-    elif rows.exists() and beside.exists() and beside.read_bytes() == rows.read_bytes():
-        beside.unlink()
+    shown = None
+    with suppress(Refusal, FileNotFoundError):
+        shown = published.read(out / "results.json").get("kind")
+    if shown == "sealed" != found["kind"]:
+        raise Refusal(f"{out / 'results.json'} is sealed: give it as --results, or move it away")
+    journal.write(out / "results.json", pretty(found))
+    rows = run.folder / FILES["revealed_sha256"]
+    if found["kind"] == "rehearsal" and rows.exists():
+        journal.write(out / "revealed.tar", rows.read_bytes())
+    elif rows.exists():
+        drop_rehearsal(out)
     return found
+
+
+def drop_rehearsal(out: Path) -> None:
+    """A rehearsal's rows must not lie beside the sealed result that has replaced it."""
+    with suppress(Refusal):
+        if reveal.Revealed.read(out / "revealed.tar").secret is None:
+            (out / "revealed.tar").unlink()
 
 
 def lines(result: Results) -> list[str]:

@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 
 from qwen_lesion.fixtures import Item
-from qwen_lesion.prereg import HASHED, ROOT, Refusal
+from qwen_lesion.prereg import FORMAT, HASHED, ROOT, Refusal
 from qwen_lesion.prereg.decide.study import Study
 from qwen_lesion.prereg.design.items import Partition
 from qwen_lesion.prereg.seal import shot
+from qwen_lesion.prereg.seal.reveal import Revealed
 from qwen_lesion.runner import console, journal
 
 PYTHON = (Path(sys.executable), Path(torch.__file__).parent.parent)  # and its folder of packages
@@ -65,9 +66,13 @@ def require_protected_code(home: Path) -> None:
         # In a sticky folder above the code, such as /tmp, others cannot replace what is not theirs.
         sticky = found.st_mode & stat.S_ISVTX and path in above and not path.is_relative_to(ROOT)
         if foreign or (writable and not sticky):
-            raise Refusal(
-                f"another account can write {path}: use a copy of your own (chmod -R go-w)"
-            )
+            raise Refusal(f"another account can write {path}: use your own copy (chmod -R go-w)")
+
+
+def spent(home: Path) -> shot.Shot | None:
+    """The record of its one shot, which is written before anything else of it."""
+    begun = any((home / name).exists() for name in ("shot.json", "items.json", "result.json"))
+    return journal.load(home / "shot.json") if begun else None
 
 
 def held_out(home: Path, study: Study) -> Partition:
@@ -81,17 +86,17 @@ def held_out(home: Path, study: Study) -> Partition:
     return Partition(**sets)
 
 
-def revealed(home: Path) -> bytes:
+def revealed(home: Path) -> Revealed:
     """S55: not before the result is out, when the secret has no use left."""
     secret(home)
     if not (home / "result.json").exists():
         raise Refusal(f"{home} has given no result yet, so its secret stays secret")
-    if not (home / "revealed.tar").exists():
+    if journal.load(home / "result.json")["results"]["format"] < FORMAT:
         raise Refusal(
-            f"{home} has no revealed.tar, as it was scored by a version that cannot check one: "
-            "to make it public, publish its files secret, items.json and rows.jsonl"
+            f"{home} was scored by an earlier version, which cannot check a revealed.tar: to make "
+            "it public, publish its files secret, items.json and rows.jsonl"
         )
-    return (home / "revealed.tar").read_bytes()
+    return Revealed.read(home / "revealed.tar")
 
 
 @contextmanager

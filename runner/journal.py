@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,20 @@ def unstamp(data: bytes, source: object) -> tuple[Any, int]:
     try:
         value = json.loads(data)
         if (version := value.pop("format")) not in range(1, FORMAT + 1):
-            raise Refusal(f"{source} has format {version}, and this version reads 1 to {FORMAT}")
+            raise Refusal(
+                f"{source} has format {version!r:.20}, and this version reads 1 to {FORMAT}"
+            )
         if value.pop("checksum") == digest(value):
             return value, version
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
-    raise Refusal(f"{source} is damaged, and nothing was changed: restore it from a copy")
+    raise damaged(source)
+
+
+def damaged(source: object) -> Refusal:
+    return Refusal(
+        f"{source} is missing or damaged, and nothing was changed: restore it from a copy"
+    )
 
 
 def save(path: Path, value: Mapping[str, object], version: int = FORMAT) -> None:
@@ -64,11 +72,13 @@ def append(path: Path, value: Mapping[str, object]) -> None:
         os.fsync(file.fileno())
 
 
-def lines(path: Path) -> Iterator[Any]:
+def lines(path: Path, skip_damaged: bool = False) -> Iterator[Any]:
     """The finished lines of a log, if it exists."""
     if path.exists():
         with path.open("rb") as file:
-            yield from (unstamp(line, path)[0] for line in file if line.endswith(b"\n"))
+            for line in (line for line in file if line.endswith(b"\n")):
+                with suppress(Refusal) if skip_damaged else nullcontext():
+                    yield unstamp(line, path)[0]
 
 
 def event(folder: Path, name: str, **details: object) -> None:

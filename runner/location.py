@@ -29,21 +29,28 @@ class Location:
         """Downloaded, if need be."""
         return qwen3.locate(self.source, self.revision or None, weights=weights)
 
+    @property
+    def is_pinned(self) -> bool:
+        return isinstance(self.source, Path) or bool(re.fullmatch("[0-9a-f]{40}", self.revision))
+
     def pinned(self) -> "Location":
-        if isinstance(self.source, Path) or re.fullmatch("[0-9a-f]{40}", self.revision):
-            return self
-        return Location(self.source, self.folder(weights=False).name)
+        return self if self.is_pinned else Location(self.source, self.folder(weights=False).name)
+
+    def unless_found_by(self, model: Model) -> str | None:
+        """The folder for a run to remember, unless the id in its protocol leads there."""
+        found = isinstance(self.source, str) or self.id == model["id"] != LOCAL
+        return None if found else str(self.source)
 
 
-def find(name: str, model: Model, beside: Path = Path()) -> Location:
-    """A folder `beside` a protocol or where one stands, a shipped model, or a hub id.
+def find(name: str, model: Model, beside: Path | None = None) -> Location:
+    """A folder or a hub id, which keeps the revision of `model` if it is that model.
 
-    It keeps the revision of `model`, if it is that model.
+    A typed name is looked for where one stands, and then among the shipped models. One that is
+    written in a protocol is first looked for `beside` that, and means a shipped model anywhere.
     """
-    is_path = name.startswith((".", "/", "~"))
-    places = [beside / console.path(name), console.path(name)]
-    if not is_path and (ROOT / name / "config.json").exists():
-        places.append(ROOT / name)
+    here, is_path = console.path(name), name.startswith((".", "/", "~"))
+    shipped = [ROOT / name] if not is_path and (ROOT / name / "config.json").exists() else []
+    places = [beside / here, *shipped, here] if beside else [here, *shipped]
     if folder := next(filter(Path.is_dir, places), None):
         return Location(folder.resolve())
     if is_path:
@@ -58,7 +65,5 @@ def recorded(model: Model, copy: str | None) -> Location:
     if model["revision"]:
         return Location(model["id"], model["revision"])
     if not (ROOT / model["id"]).is_dir():
-        raise Refusal(
-            f"the model, {model['id']}, is a folder that is not here: name a copy with --model"
-        )
+        raise Refusal(f"the model, {model['id']}, is not here: name a copy of it with --model")
     return Location(ROOT / model["id"])

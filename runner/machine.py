@@ -12,7 +12,7 @@ from typing import Literal, TypedDict
 import torch
 
 from qwen_lesion import qwen3, readout
-from qwen_lesion.prereg import Refusal
+from qwen_lesion.prereg import FORMAT, Refusal
 from qwen_lesion.prereg.decide import register
 from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.prereg.design.protocol import registered
@@ -127,11 +127,17 @@ def file_hashes(folder: Path) -> dict[str, str]:
     return hashes
 
 
-def require_recorded(files: dict[str, str], recorded: dict[str, str]) -> None:
-    if names := archive.differing(files, recorded):
-        raise Refusal(
-            f"the model is not the recorded one, or is damaged: {archive.listing(names)} differ"
-        )
+def changed_files(files: dict[str, str], recorded: dict[str, str], version: int) -> list[str]:
+    """Format 1 hashed fewer of a tokenizer's files."""
+    names = archive.differing(files, recorded)
+    return names if version == FORMAT else [name for name in names if name in recorded]
+
+
+def require_recorded(
+    files: dict[str, str], recorded: dict[str, str], version: int = FORMAT
+) -> None:
+    if names := archive.listing(changed_files(files, recorded, version)):
+        raise Refusal(f"the model is not the recorded one, or is damaged: {names} differ")
 
 
 def describe(on: torch.device) -> Host:

@@ -5,7 +5,6 @@ bundle and the model, and writes nothing to disk.
 """
 
 import json
-import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -27,7 +26,7 @@ class Setup:
     model: str | None
     device: str | None
     batch_size: int | None
-    command: str | None
+    command: list[str] | None
 
 
 def frozen(loaded: machine.Loaded, checked: Checked) -> machine.Loaded:
@@ -39,25 +38,28 @@ def frozen(loaded: machine.Loaded, checked: Checked) -> machine.Loaded:
 
 def load(checked: Checked, setup: Setup) -> machine.Loaded:
     """In this process, once the model's files have the recorded hashes."""
-    study = checked.study
-    model = location.recorded(study.protocol["model"], setup.model)
-    place = machine.Placement(model, setup.device, setup.batch_size)
-    return frozen(
-        machine.start(study.plan, place, study.results["register"]["model"]["files"]), checked
+    record = checked.study.results["register"]["model"]
+    place = machine.Placement(
+        location.recorded(record, setup.model), setup.device, setup.batch_size
     )
+    return frozen(machine.start(checked.study.plan, place, record["files"]), checked)
 
 
 def serve(checked: Checked, setup: Setup) -> None:
+    def send(**message: object) -> None:
+        print(json.dumps(message), flush=True)
+
     with redirect_stdout(sys.stderr):
         loaded = load(checked, setup)
-    print(json.dumps({"bundle": checked.bundle.sha256, "facts": loaded.facts}), flush=True)
+    send(bundle=checked.bundle.sha256)
+    send(machine=loaded.facts)
     for request in map(json.loads, sys.stdin):
         asked, frame = request["asked"], request["asked"]["frame"]
         asked["frame"] = Frame(**frame | {"examples": tuple(map(tuple, frame["examples"]))})
         asked["cut"] = asked["cut"] and LesionSpec.parse(asked["cut"])
         for rows in loaded.measure(Measurement(**asked), [Prompt(*p) for p in request["prompts"]]):
-            print(json.dumps({"rows": list(rows.items())}), flush=True)
-        print(json.dumps({"rows": None}), flush=True)
+            send(rows=list(rows.items()))
+        send(rows=None)
 
 
 @contextmanager
@@ -68,28 +70,26 @@ def connect(checked: Checked, setup: Setup) -> Iterator[tuple[Measure, machine.F
         yield saving.watched(loaded.measure), loaded.facts
         return
     pipe = subprocess.PIPE
-    process = subprocess.Popen(shlex.split(setup.command), stdin=pipe, stdout=pipe)
+    process = subprocess.Popen(setup.command, stdin=pipe, stdout=pipe)
     assert process.stdin and process.stdout
     requests, replies = process.stdin, process.stdout
 
-    def receive() -> dict[str, Any]:
+    def receive(key: str) -> Any:
         try:
-            return dict(json.loads(replies.readline()))
-        except (ValueError, TypeError):
-            raise Refusal(
-                "the measuring command ended, or printed something else: run this again"
-            ) from None
+            return json.loads(replies.readline())[key]
+        except (ValueError, TypeError, KeyError):
+            raise Refusal("the measuring command ended, or printed something else") from None
 
     def measure(asked: Measurement, prompts: Sequence[Prompt]) -> Iterator[dict[int, Row]]:
         requests.write(json.dumps({"asked": asdict(asked), "prompts": prompts}).encode() + b"\n")
         requests.flush()
-        while (rows := receive()["rows"]) is not None:
+        while (rows := receive("rows")) is not None:
             yield dict(rows)
 
     try:
-        if (hello := receive()).get("bundle") != checked.bundle.sha256:
+        if receive("bundle") != checked.bundle.sha256:
             raise Refusal("the measuring command holds another bundle: give it this one")
-        yield saving.watched(measure), hello["facts"]
+        yield saving.watched(measure), receive("machine")
     finally:
         with suppress(OSError):
             requests.close()  # the far end leaves when its input does

@@ -9,7 +9,7 @@ from typing import Self, TypeVar, cast
 import torch
 
 from qwen_lesion import lesion
-from qwen_lesion.prereg import tensors
+from qwen_lesion.prereg import Refusal, tensors
 from qwen_lesion.prereg.decide.ranking import Progress, Survey
 from qwen_lesion.prereg.measure.requests import Measure, Measurement, Prompt, Row, RowTable
 from qwen_lesion.prereg.measure.source import RowStore
@@ -21,7 +21,10 @@ ROW_SECONDS, SUM_SECONDS = 2, 30  # the most work that a kill loses
 
 
 class RowLog(RowStore):
-    """The rows of some logs. New ones go to the end of `log`, if there is one."""
+    """The rows of some logs. New ones go to the end of `log`, if there is one.
+
+    A damaged line is left out, so its rows are measured again.
+    """
 
     def __init__(self, *logs: Path) -> None:
         super().__init__()
@@ -30,7 +33,7 @@ class RowLog(RowStore):
         self.unsaved: RowTable = {}
         self.saved_at = time.monotonic()
         for log in logs:
-            for line in journal.lines(log):
+            for line in journal.lines(log, skip_damaged=True):
                 for name, rows in line["rows"].items():
                     super().add(name, rows)
                     self.counts[log] += len(rows)
@@ -81,7 +84,10 @@ def finish_survey(
         done = int(stored.pop("done"))
         return done, lesion.Sums(**{name: value.to(on) for name, value in stored.items()})
 
-    steps, saved_at = survey(restore(device) if checkpoint.exists() else None), time.monotonic()
+    try:
+        steps, saved_at = survey(restore(device)), time.monotonic()
+    except (FileNotFoundError, Refusal):
+        steps, saved_at = survey(None), time.monotonic()
     with console.progress(task, total=items) as bar:
         for done, sums in console.whole_steps(steps):
             bar.update(done - bar.n)

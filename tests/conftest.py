@@ -46,6 +46,20 @@ def finished(tmp_path_factory, planted_protocol):
 
 
 @pytest.fixture(scope="session")
+def little_protocol(tmp_path_factory):
+    return tiny.protocol_file(tmp_path_factory.mktemp("protocol") / "little.toml", studies.LITTLE)
+
+
+@pytest.fixture(scope="session")
+def little(tmp_path_factory, little_protocol):
+    """As `finished`, for tests that run it again and need no figure to mean anything."""
+    folder = tmp_path_factory.mktemp("little")
+    ended = studies.research("--protocol", little_protocol, "--out", folder)
+    assert ended.status == 0, ended
+    return folder
+
+
+@pytest.fixture(scope="session")
 def stopped(tmp_path_factory, model_folder):
     """A run of the random model, which the pilot stops."""
     folder = tmp_path_factory.mktemp("stopped")

@@ -11,7 +11,8 @@ from unittest import mock
 
 from qwen_lesion import run, verify
 from qwen_lesion.prereg.seal import bundle
-from qwen_lesion.runner import console, home, journal
+from qwen_lesion.prereg.stored import digest
+from qwen_lesion.runner import console, home, invariance, journal
 from tests import tiny
 
 PLANTED = {
@@ -33,6 +34,37 @@ PLANTED = {
     "rehearsal.items": 14,
     "verifier.replay_items": 6,
 }
+# The least that goes through every phase, with gates that any working planted model passes.
+LITTLE = PLANTED | {
+    "items.dev": 20,
+    "items.holdout": 10,
+    "items.max_new_tokens": 6,
+    "pilot.per_stratum": 2,
+    "pilot.min_accuracy": 0.0,
+    "pilot.max_accuracy": 1.0,
+    "fluency.paragraphs": 1,
+    "fluency.min_tokens": 50,
+    "r1.subset": 2,
+    "r1.min_mass": 0.0,
+    "r2.min_auroc": 0.0,
+    "splits.seeds": [101],
+    "splits.screen": 4,
+    "grid.heads": [1],
+    "grid.neurons": [16],
+    "l1.min_target_drop": 0.0,
+    "l1.max_off_target_drop": 1.0,
+    "l1.perplexity_ratio_below": 100.0,
+    "controls.screen": 4,
+    "controls.bisections": 0,
+    "history.support": 2,
+    "history.target_items": 1,
+    "history.off_target_items": 1,
+    "probe.c": [1.0],
+    "probe.folds": 2,
+    "bootstrap.draws": 50,
+    "rehearsal.items": 4,
+}
+BATCH_CHECKS = {}
 
 
 class Ended(NamedTuple):
@@ -48,12 +80,22 @@ def call(program, *argv):
     return Ended(status, out.getvalue(), err.getvalue())
 
 
+def batch_check_once(protocol, reader, check=invariance.check):
+    """S1's check is most of a little study's time. Tests of it use `call`, which runs it anew."""
+    key = reader.model.fingerprint(), digest([protocol["answer"], protocol["confidence"]])
+    if key not in BATCH_CHECKS:
+        BATCH_CHECKS[key] = check(protocol, reader)
+    return BATCH_CHECKS[key]
+
+
+@mock.patch.object(invariance, "check", batch_check_once)
 def research(*argv):
     """run.py, with results.json written but no report drawn from it."""
-    with mock.patch.object(run, "subprocess", **{"run.return_value.returncode": 0}):
+    with mock.patch.object(run, "subprocess", **{"call.return_value": 0}):
         return call(run, "--device", "cpu", *argv)
 
 
+@mock.patch.object(invariance, "check", batch_check_once)
 def verifier(*argv):
     return call(verify, "--device", "cpu", *argv)
 
@@ -75,6 +117,19 @@ def score(place, *options, run="run"):
     with mock.patch.multiple(home, ROOT=place / "code", PYTHON=()):
         own = ("--home", place / "home", "--out", place / "out")
         return verifier(place / run / "bundle.tar", *own, *options)
+
+
+def check(folder, result, revealed=None):
+    rows = ("--revealed", revealed) if revealed else ()
+    return verifier(folder / "bundle.tar", "--check", "--results", result, *rows)
+
+
+def events(folder, name):
+    return [event for event in journal.lines(folder / "events.jsonl") if event["event"] == name]
+
+
+def frozen(folder):
+    return bundle.Bundle.parse((folder / "bundle.tar").read_bytes(), folder)
 
 
 def command(program, *argv, root=tiny.ROOT):

@@ -81,19 +81,20 @@ def accounts(base, request):
 def test_a_planted_study_goes_from_init_to_a_sealed_report(base, accounts):
     text = (tiny.ROOT / "docs" / "verifying.md").read_text("utf-8")
     steps = re.findall(r"^(researcher|verifier)\$ (.*)$", text, re.MULTILINE)
-    small = tiny.protocol_file(base / "small.toml", studies.PLANTED)
-    assert len(steps) >= 6
+    small = tiny.protocol_file(base / "small.toml", studies.LITTLE)
+    assert len(steps) >= 8
     for role, line in steps:
         line = line.replace("/srv/exchange", str(base / "exchange"))
         done = accounts[role](line.replace("--protocol planted-aware", f"--protocol {small}"))
         assert done.returncode == 0, (line, done.stderr)
+    assert "follow from the revealed rows" in done.stdout
 
     report = base / "researcher" / "code" / "runs" / "study" / "report"
     assert json.loads((report / "results.json").read_bytes())["kind"] == "sealed"
     assert "sealed" in (report / "report.md").read_text("utf-8")[:1500].lower()
     home = base / "verifier" / ".qwen-lesion"
-    for name in ("secret", "items.json", "rows.jsonl"):
-        assert accounts["verifier"](f"cat {home / name}").returncode == 0
+    for name in ("secret", "items.json", "rows.jsonl", "revealed.tar"):
+        assert accounts["verifier"](f"test -r {home / name}").returncode == 0
         assert "Permission denied" in accounts["researcher"](f"cat {home / name}").stderr
     theirs = accounts["verifier"](
         f"python {base}/researcher/code/verify.py {base}/exchange/bundle.tar"

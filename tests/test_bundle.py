@@ -1,4 +1,5 @@
 import getpass
+import gzip
 import io
 import json
 import random
@@ -8,10 +9,10 @@ import tarfile
 import pytest
 
 from qwen_lesion.prereg import Refusal
-from qwen_lesion.prereg.seal import bundle
-from qwen_lesion.runner.journal import pretty
+from qwen_lesion.prereg.seal import archive, bundle
+from qwen_lesion.prereg.stored import pretty
 from tests import studies, tiny
-from tests.studies import edit_code, refused, verifier
+from tests.studies import copy_of, edit_code, frozen, refused, research, verifier
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def check(tmp_path, monkeypatch):
     def check(data, *options):
         (tmp_path / "bundle.tar").write_bytes(data)
         ended = verifier("bundle.tar", "--check", *options)
-        assert {path.name for path in tmp_path.iterdir()} <= {"bundle.tar", "results.json"}
+        assert {path.name for path in tmp_path.iterdir()} == {"bundle.tar"}
         return ended
 
     return check
@@ -35,10 +36,10 @@ def data(finished):
 
 def forged(finished, part, change):
     """A bundle in which one part was edited, and the manifest made to fit."""
-    files = bundle.read(finished / "bundle.tar").files
+    files = frozen(finished).files
     stored = json.loads(files[f"study/{part}.json"])
     change(stored[part])
-    return bundle.pack(files | {f"study/{part}.json": pretty(stored)})
+    return archive.pack(files | {f"study/{part}.json": pretty(stored)})
 
 
 def test_check_prints_the_hashes_gates_and_deviations(check, data, finished):
@@ -54,23 +55,44 @@ def test_check_prints_the_hashes_gates_and_deviations(check, data, finished):
 def test_a_bundle_holds_no_weights_paths_names_or_times(data, finished):
     with tarfile.open(fileobj=io.BytesIO(data)) as tar:
         assert {(m.mtime, m.uid, m.uname) for m in tar} == {(0, 0, "")}
-    frozen = bundle.read(finished / "bundle.tar")
-    text = b"".join(data for name, data in frozen.files.items() if name.endswith(".json")).decode()
+    found = frozen(finished)
+    text = b"".join(data for name, data in found.files.items() if name.endswith(".json")).decode()
     for word in (tiny.ROOT, finished, f'"{getpass.getuser()}"', "batch_size", "seconds", '"state"'):
         assert str(word) not in text
-    assert [name for name in frozen.files if "safetensors" in name] == ["study/means.safetensors"]
-    study = frozen.study()
+    assert [name for name in found.files if "safetensors" in name] == ["study/means.safetensors"]
+    study = found.study()
     widths = {"heads": study.config.head_dim, "neurons": 1}
     cuts = study.lesions + study.second + study.controls
     needed = {(cut.means, cut.family, index) for cut in cuts for index in cut.components}
-    assert frozen.means(study).isfinite().sum() == sum(widths[family] for _, family, _ in needed)
+    assert found.means(study).isfinite().sum() == sum(widths[family] for _, family, _ in needed)
 
 
-def test_an_unpacked_bundle_verifies_itself(finished, tmp_path):
-    subprocess.run(["tar", "-xf", finished / "bundle.tar"], cwd=tmp_path, check=True)
-    options = (finished / "bundle.tar", "--rehearse", "--model", tiny.ROOT / "planted" / "aware")
+def test_an_unpacked_bundle_verifies_itself(little, tmp_path):
+    subprocess.run(["tar", "-xf", little / "bundle.tar"], cwd=tmp_path, check=True)
+    options = (little / "bundle.tar", "--rehearse", "--model", tiny.ROOT / "planted" / "aware")
     subprocess.run(studies.command("verify.py", *options, root=tmp_path), cwd=tmp_path, check=True)
-    assert studies.results(tmp_path / "rehearsal" / "results.json") == studies.results(finished)
+    assert studies.results(tmp_path / "rehearsal" / "results.json") == studies.results(little)
+
+
+def test_an_unpacked_bundle_runs_its_study_to_the_same_bundle(little, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    subprocess.run(["tar", "-xf", little / "bundle.tar"], cwd=code, check=True)
+    folder = copy_of(little, tmp_path)
+    for name in ("bundle.tar", "l2/rows.jsonl", "report/results.json"):
+        (folder / name).unlink()
+    options = ("--out", "run", "--model", tiny.ROOT / "planted" / "aware")
+    subprocess.run(studies.command("run.py", *options, root=code), cwd=tmp_path, check=True)
+    assert studies.outcome(folder) == studies.outcome(little)
+
+
+def test_a_file_of_another_kind_is_named_in_a_short_line(check, data, finished):
+    for other, word in [
+        (gzip.compress(data, 1), "is compressed"),
+        ((finished / "report/results.json").read_bytes(), "no intact .tar"),
+        ((finished / "report/revealed.tar").read_bytes(), "no bundle"),
+        (b"", "no intact .tar"),
+    ]:
+        assert refused(ended := check(other), word) and len(ended.err) < 150
 
 
 def test_any_changed_byte_or_length_is_refused(data, tmp_path):
@@ -81,9 +103,8 @@ def test_any_changed_byte_or_length_is_refused(data, tmp_path):
         data + b"\0",
         *(data[:end] for end in (0, 700, len(data) // 2, -1, -512)),
     ]:
-        (tmp_path / "bundle.tar").write_bytes(damaged)
         with pytest.raises(Refusal):
-            bundle.read(tmp_path / "bundle.tar")
+            archive.unpack(damaged, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -98,31 +119,49 @@ def test_any_changed_byte_or_length_is_refused(data, tmp_path):
     ],
 )
 def test_an_odd_member_is_refused(check, data, name, kind, word):
-    with tarfile.open(fileobj=(archive := io.BytesIO(data)), mode="a") as tar:
+    with tarfile.open(fileobj=(longer := io.BytesIO(data)), mode="a") as tar:
         member = tarfile.TarInfo(name)
         member.type = kind
         tar.addfile(member)
-    assert refused(check(archive.getvalue()), word)
+    assert refused(check(longer.getvalue()), word)
 
 
 def test_a_missing_member_is_refused(check, data, finished):
     with tarfile.open(finished / "bundle.tar") as tar:
-        start, end = tar.getmember("run.py").offset, tar.getmember("stats.py").offset
+        start, end = tar.getmember("run.py").offset, tar.getmember("runner/__init__.py").offset
     assert refused(check(data[:start] + data[end:]), "run.py")
-    files = bundle.read(finished / "bundle.tar").files
-    for name in ("study/rows.json", "study/means.safetensors"):
-        assert refused(check(bundle.pack({n: d for n, d in files.items() if n != name})), name)
+    files = frozen(finished).files
+    for name, word in [("study/rows.json", "rows.json"), (bundle.MEANS, "list of members")]:
+        assert refused(check(archive.pack({n: d for n, d in files.items() if n != name})), word)
+    for name, word in [("study/notes.json", "list of members"), ("notes.txt", "notes.txt")]:
+        assert refused(check(archive.pack(files | {name: b"{}"})), word)
+
+
+def test_a_bundle_that_lacks_any_row_is_refused(check, little):
+    names = sorted(frozen(little).part("rows"))
+    for name in random.Random(0).sample(names, 8):
+        assert refused(check(forged(little, "rows", lambda r, n=name: r[n].popitem())), "lacks 1")
+
+
+def test_a_data_file_that_is_not_the_registered_one_is_a_deviation(little, tmp_path, monkeypatch):
+    assert not [d for d in studies.results(little)["deviations"] if d["key"].startswith("data/")]
+    edit_code(monkeypatch, "data/facts.toml")
+    folder = copy_of(little, tmp_path)
+    assert research("--out", folder, "--correction", "freeze", "a comment").status == 0
+    [found] = [d for d in studies.results(folder)["deviations"] if d["key"].startswith("data/")]
+    assert found["registered"] == frozen(little).code[found["key"]] != found["used"]
+    assert "deviation: data/facts.toml is" in verifier(folder / "bundle.tar", "--check").out
 
 
 def test_an_archive_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.tar").open("wb") as file:
-        file.truncate(bundle.MAX_BYTES + 1)
+        file.truncate(archive.MAX_BYTES + 1)
     assert refused(verifier(tmp_path / "huge.tar", "--check"), "512 MiB")
 
 
 def test_other_code_is_named_and_never_run(check, data, finished, monkeypatch):
-    files = bundle.read(finished / "bundle.tar").files
-    ended = check(bundle.pack(files | {"stats.py": b"open('ran', 'w')", "numpy.py": b""}))
+    files = frozen(finished).files
+    ended = check(archive.pack(files | {"stats.py": b"open('ran', 'w')", "numpy.py": b""}))
     assert refused(ended, "numpy.py", "stats.py", "tar -xf", "unpacked/verify.py")
     edit_code(monkeypatch, "data/fluency.txt")
     assert refused(check(data), "data/fluency.txt")
@@ -143,7 +182,17 @@ def every_reply(rows, prefix, reply):
             "phase r2",
         ),
         ("phases", lambda p: p["l1"]["lesions"][0]["components"].append(0), "phase l1"),
-        ("phases", lambda p: p["controls"]["controls"][0].update(matched="yes"), "phase controls"),
+        (
+            "phases",
+            lambda p: p["controls"]["controls"][0].update(target_drop=0.987),
+            "phase controls",
+        ),
+        ("phases", lambda p: p["controls"]["controls"][0].update(matched="yes"), "malformed"),
+        ("phases", lambda p: p["register"]["model"].update(id="Qwen/Qwen3-8B"), "recorded model"),
+        ("phases", lambda p: p["register"]["model"].update(dtype="bfloat16"), "recorded model"),
+        ("phases", lambda p: p["register"]["code"].popitem(), "recorded code"),
+        ("phases", lambda p: p.pop("observer"), "the bundle's"),
+        ("rows", lambda rows: rows.update(more={"key": {"loss": 1.0}}), "do not call for"),
         (
             "phases",
             lambda p: p["observer"].update(valid=not p["observer"]["valid"]),
@@ -160,24 +209,3 @@ def every_reply(rows, prefix, reply):
 )
 def test_evidence_that_does_not_bear_out_a_decision_is_refused(check, finished, part, change, word):
     assert refused(check(forged(finished, part, change)), word)
-
-
-@pytest.mark.parametrize(
-    ("change", "word"),
-    [
-        (lambda r: None, None),
-        (lambda r: r["provenance"].update(bundle_sha256="0" * 64), "belongs to bundle"),
-        (lambda r: r["hypotheses"]["H2"].update(status="supported"), "hypotheses"),
-        (lambda r: r["metrics"]["probe_auroc"].update(estimate=0.123), "metrics"),
-        (lambda r: r["gates"]["R2"].update(summary="fine"), "gates"),
-        (lambda r: r.update(kind="sealed"), "cannot give"),
-        (lambda r: r.pop("figures"), "not a results.json"),
-    ],
-)
-def test_a_result_must_belong_to_the_bundle_and_follow_from_its_figures(
-    check, data, finished, tmp_path, change, word
-):
-    change(found := studies.results(finished))
-    (tmp_path / "results.json").write_text(json.dumps(found))
-    ended = check(data, "--results", "results.json")
-    assert refused(ended, word) if word else "verdicts follow" in ended.out

@@ -2,12 +2,13 @@ import pytest
 
 from qwen_lesion import fixtures, qwen3
 from qwen_lesion.runner import corrections
+from tests import studies, tiny
 from tests.studies import copy_of, edit_code, refused, research, results, snapshot, verifier
 
 
 @pytest.fixture
-def folder(finished, tmp_path):
-    return copy_of(finished, tmp_path)
+def folder(little, tmp_path):
+    return copy_of(little, tmp_path)
 
 
 def test_changed_code_blocks_measuring_but_not_the_status_or_the_report(folder, monkeypatch):
@@ -18,15 +19,16 @@ def test_changed_code_blocks_measuring_but_not_the_status_or_the_report(folder, 
     assert research("--out", folder, "--phase", "report").status == 0
 
 
-def test_a_correction_measures_again_and_erases_nothing(folder, finished, monkeypatch):
+def test_a_correction_measures_again_and_erases_nothing(folder, little, monkeypatch):
     edit_code(monkeypatch)
     assert research("--out", folder, "--correction", "controls", "a sign was wrong").status == 0
     for name in ("controls/rows.jsonl", "probe/result.json", "bundle.tar", "report/results.json"):
-        assert (folder / "superseded" / "1" / name).read_bytes() == (finished / name).read_bytes()
+        assert (folder / "superseded" / "1" / name).read_bytes() == (little / name).read_bytes()
     assert not (folder / "superseded" / "1" / "l2").exists()
     found = results(folder)
     assert [(c["phase"], c["files"]) for c in found["corrections"]] == [("controls", ["stats.py"])]
-    assert found["metrics"] == results(finished)["metrics"]
+    assert found["metrics"] == results(little)["metrics"]
+    assert found["corrections"][0]["charged"] == ["controls"]
     assert (
         "correction of controls in stats.py: a sign"
         in verifier(folder / "bundle.tar", "--check").out
@@ -42,7 +44,8 @@ def test_a_change_that_reaches_an_earlier_phase_is_refused(folder, monkeypatch, 
     else:
         monkeypatch.setattr(fixtures, "score", lambda *_: True)
     before = snapshot(folder)
-    assert refused(research("--out", folder, "--correction", "probe", "why"), "before probe")
+    options = ("--correction", "probe", "why", "--commitment", "a" * 64)
+    assert refused(research("--out", folder, *options), "before probe")
     assert snapshot(folder) == before
 
 
@@ -56,6 +59,23 @@ def test_a_third_correction_of_one_phase_is_refused(stopped, tmp_path, monkeypat
     edit_code(monkeypatch)
     assert refused(research("--out", folder, "--correction", "pilot", "three"), "2 corrections")
     assert [correction["why"] for correction in results(folder)["corrections"]] == ["one", "two"]
+
+
+def test_a_correction_counts_against_every_gate_that_it_reruns(tmp_path, monkeypatch):
+    rules = tiny.protocol_file(tmp_path / "p.toml", studies.LITTLE | {"items.max_new_tokens": 1})
+    folder = tmp_path / "run"
+    assert research("--protocol", rules, "--out", folder).status == 3
+    for phase in ("register", "r1"):
+        edit_code(monkeypatch)
+        assert research("--out", folder, "--correction", phase, "why").status == 3
+    found = results(folder)
+    assert found["stopped_at"] == "R2"
+    charged = [correction["charged"] for correction in found["corrections"]]
+    assert charged == [["pilot", "r1", "r2", "register"], ["r1", "r2"]]
+    edit_code(monkeypatch)
+    for phase in ("register", "pilot", "r1", "r2"):
+        assert refused(research("--out", folder, "--correction", phase, "why"), "2 corrections")
+    assert research("--out", folder, "--correction", "freeze", "it reruns no gate").status == 3
 
 
 def test_a_kill_during_a_correction_leaves_no_old_row_in_use(stopped, tmp_path, monkeypatch):

@@ -2,19 +2,19 @@ import re
 
 import pytest
 
+from qwen_lesion import run, verify
 from tests.tiny import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("*/README.md"))]
 
 
-def test_the_library_example_runs_and_finds_a_lesion(monkeypatch, capsys):
-    [code] = re.findall("```python\n(.*?)```", (ROOT / "docs/library.md").read_text("utf-8"), re.S)
-    monkeypatch.chdir(ROOT)
-    exec(code, {})
-    accuracy, confidence, cut_accuracy, cut_confidence = map(
-        float, capsys.readouterr().out.split()[1::2]
-    )
-    assert accuracy - cut_accuracy > 0.3 and confidence - cut_confidence > 0.15
+@pytest.mark.parametrize(("program", "page"), [(run, "running"), (verify, "verifying")])
+def test_a_programs_page_has_all_its_options(program, page, capsys):
+    with pytest.raises(SystemExit):
+        program.main(["--help"])
+    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
+    text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
+    assert len(options) > 10 and options <= set(re.findall(r"--[a-z-]+", text))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
-"""Installed outside the checkout, the commands run the same study."""
+"""Installed outside the checkout, the package imports and its commands run the same study."""
 
+import re
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -10,34 +12,89 @@ from tests import studies, tiny
 
 pytestmark = pytest.mark.slow
 
+LIBRARY = """
+from qwen_lesion import fixtures, lesion, qwen3, readout, stats
+folder = qwen3.locate("planted/aware")
+reader = readout.Reader(qwen3.load("planted/aware"), readout.Chat.load(folder))
+[reply] = readout.replies(reader, [fixtures.get("arithmetic").question("What is 12 + 34?")])
+print(folder.resolve())
+"""
+HELP = """
+import runpy, sys
+for name in sys.argv[1:]:
+    sys.argv = [name, "--help"]
+    try:
+        runpy.run_module(name, run_name="__main__")
+    except SystemExit as ended:
+        assert not ended.code, name
+"""
+
+
+def call(*command, cwd):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, cwd=cwd).stdout
+
+
+def install(folder, *target):
+    """Into a new environment, which borrows the dependencies of this one. Returns its packages."""
+    call(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    pip = (sys.executable, "-m", "pip", "--python", "env/bin/python")
+    call(*pip, "install", "--quiet", "--no-deps", *target, cwd=folder)
+    [packages] = (folder / "env").glob("lib/*/site-packages")
+    assert all(
+        path.name.lstrip("_").startswith(("qwen_lesion", "editable")) for path in packages.iterdir()
+    )
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return packages
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A clone of the working tree as it is now, committed or not."""
+    folder = tmp_path_factory.mktemp("project")
+    git = ("git", "-c", "user.name=t", "-c", "user.email=t@example.org")
+    call("git", "init", "--quiet", cwd=folder)
+    call(*git, f"--work-tree={tiny.ROOT}", "add", "--all", cwd=folder)
+    call(*git, "commit", "--quiet", "--message", "All", cwd=folder)
+    call("git", "reset", "--quiet", "--hard", cwd=folder)
+    return folder
+
+
+def programs(project):
+    """The name of each `python -m` program."""
+    for path in map(Path, call("git", "ls-files", "*.py", ":!tests", cwd=project).split()):
+        if re.search('^if __name__ == "__main__"', (project / path).read_text("utf-8"), re.M):
+            yield ".".join(["qwen_lesion", *path.with_suffix("").parts]).removesuffix(".__main__")
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_gives_the_same_bundle(source, finished, planted_protocol, tmp_path):
-    def call(*command, **options):
-        return subprocess.run(command, check=True, text=True, **{"cwd": tmp_path} | options)
-
-    # A repository of the working tree as it is now, committed or not.
-    project, git = (
-        tmp_path / "project",
-        ("git", "-c", "user.name=t", "-c", "user.email=t@example.org"),
-    )
-    call("git", "init", "--quiet", project)
-    call(*git, f"--work-tree={tiny.ROOT}", "add", "--all", cwd=project)
-    call(*git, "commit", "--quiet", "--message", "All", cwd=project)
+def test_an_installed_copy_gives_the_same_bundle(
+    source, project, little, little_protocol, tmp_path
+):
     target = f"git+{project.as_uri()}"
     if source == "wheel":
-        call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", tiny.ROOT)
+        call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", cwd=project)
         [target] = (tmp_path / "dist").glob("*.whl")
+    packages = install(tmp_path, target)
 
-    call(sys.executable, "-m", "venv", "env")
-    [packages] = (tmp_path / "env").glob("lib/*/site-packages")
-    before = set(packages.iterdir())
-    call("env/bin/pip", "install", "--quiet", "--no-deps", target)
-    assert {p.name.split("-")[0] for p in set(packages.iterdir()) - before} == {"qwen_lesion"}
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    options = ("--protocol", little_protocol, "--out", "run", "--device", "cpu")
+    call("env/bin/qwen-lesion", *options, cwd=tmp_path)
+    assert studies.outcome(tmp_path / "run") == studies.outcome(little)
+    assert (tmp_path / "run" / "report" / "report.html").exists()
+    if source == "git":  # pip builds the same wheel from it
+        return
+    result = ("--results", "run/report/results.json", "--revealed", "run/report/revealed.tar")
+    call("env/bin/qwen-lesion-verify", "run/bundle.tar", "--check", *result, cwd=tmp_path)
+    call("env/bin/qwen-lesion", "--protocol", "planted-blind", "--phase", "register", cwd=tmp_path)
+    found = call("env/bin/python", "-c", LIBRARY, cwd=tmp_path)
+    assert Path(found.strip()) == packages.resolve() / "qwen_lesion" / "planted" / "aware"
+    names = [name for name in programs(project) if not name.endswith((".inquire", ".watchdog"))]
+    assert {"qwen_lesion.report", "qwen_lesion.tools.bench"} < set(names)
+    assert call("env/bin/python", "-c", HELP, *names, cwd=tmp_path).count("usage:") == len(names)
 
-    call("env/bin/qwen-lesion", "--protocol", planted_protocol, "--out", "run", "--device", "cpu")
-    assert studies.outcome(tmp_path / "run") == studies.outcome(finished)
-    assert list((tmp_path / "run" / "report").glob("*.png"))
-    call("env/bin/qwen-lesion-verify", "run/bundle.tar", "--rehearse", "--device", "cpu")
-    call("env/bin/qwen-lesion", "--protocol", "planted-blind", "--phase", "pilot")
+
+def test_an_editable_install_imports_the_checkout(project, tmp_path):
+    install(tmp_path, "--editable", project)
+    found = call(
+        "env/bin/python", "-c", "from qwen_lesion import prereg; print(prereg.ROOT)", cwd=tmp_path
+    )
+    assert Path(found.strip()) == project.resolve()

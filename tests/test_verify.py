@@ -1,3 +1,4 @@
+import csv
 import hashlib
 import json
 import os
@@ -7,54 +8,52 @@ import stat
 
 import pytest
 
-from qwen_lesion import fixtures, qwen3, verify
+from qwen_lesion import fixtures, qwen3
 from qwen_lesion.prereg import Refusal
-from qwen_lesion.prereg.conclude import hypotheses
+from qwen_lesion.prereg.conclude import analysis
 from qwen_lesion.prereg.measure.engine import Engine
-from qwen_lesion.prereg.seal import bundle
-from qwen_lesion.prereg.seal import shot as seal
-from qwen_lesion.runner import journal
-from tests import studies
-from tests.studies import copy_of, edit_code, refused, research, results, snapshot, verifier
-
-require_protected_code = seal.require_protected_code
-
-
-@pytest.fixture(scope="module", autouse=True)
-def anyones_checkout():
-    """The tests' own checkout may be open to its group. That refusal has a test of its own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(seal, "require_protected_code", lambda home: None)
-        yield
+from qwen_lesion.prereg.seal import archive, bundle, shot
+from qwen_lesion.prereg.seal.reveal import Revealed
+from qwen_lesion.runner import home, journal, saving
+from tests import studies, tiny
+from tests.studies import (
+    check,
+    copy_of,
+    edit_code,
+    frozen,
+    refused,
+    research,
+    results,
+    score,
+    snapshot,
+    verifier,
+)
 
 
 @pytest.fixture(scope="module")
-def committed(finished, tmp_path_factory):
-    """A fresh home, and a run that is committed to its secret."""
-    base = tmp_path_factory.mktemp("committed")
-    commitment = verifier("--init", "--home", base / "home").out.strip()
-    assert research("--out", copy_of(finished, base), "--commitment", commitment).status == 0
-    return base
+def unspent(little, tmp_path_factory):
+    return studies.commit(little, tmp_path_factory.mktemp("unspent"))
 
 
 @pytest.fixture
-def place(committed, tmp_path):
-    return copy_of(committed, tmp_path, "place")
-
-
-def score(place, *options, run="run"):
-    return verifier(
-        place / run / "bundle.tar", "--home", place / "home", "--out", place / "out", *options
-    )
+def place(unspent, tmp_path):
+    return copy_of(unspent, tmp_path, "place")
 
 
 @pytest.fixture(scope="module")
-def sealed(committed, tmp_path_factory):
-    place = copy_of(committed, tmp_path_factory.mktemp("sealed"), "place")
-    ended = score(place)
-    assert ended.status == 0, ended
-    (place / "out" / "terminal.txt").write_text(ended.out + ended.err)
+def unbroken(unspent, tmp_path_factory):
+    """What `place` comes to when nothing goes wrong."""
+    place = copy_of(unspent, tmp_path_factory.mktemp("unbroken"), "place")
+    assert score(place).status == 0
     return place
+
+
+def reveal(place, out="out"):
+    return verifier("--reveal", "--home", place / "home", "--out", place / out)
+
+
+def recomputed(place):
+    return check(place / "run", place / "out" / "results.json", place / "out" / "revealed.tar")
 
 
 def answer(place):
@@ -64,10 +63,7 @@ def answer(place):
 def secrets_of(home, beyond=()):
     drawn = journal.load(home / "items.json")
     hidden = [item for item in drawn["support"] + drawn["items"] if item["id"] not in beyond]
-    words = [
-        (i["id"], i["problem"], json.dumps(i["problem"]), fixtures.problem_hash(i["problem"]))
-        for i in hidden
-    ]
+    words = [(i["id"], i["problem"], json.dumps(i["problem"]), i["hash"]) for i in hidden]
     return [(home / "secret").read_text(), *(word for own in words for word in own)]
 
 
@@ -83,43 +79,32 @@ def test_init_makes_a_private_secret_once(tmp_path):
 
 
 def test_a_commitment_freezes_again_without_repeating_dev(committed, finished):
-    old, new = (
-        bundle.read(folder / "bundle.tar").files for folder in (finished, committed / "run")
-    )
-    assert bundle.differing(old, new) == ["study/seal.json"]
-    events = list(journal.lines(committed / "run" / "events.jsonl"))
-    assert [e["phase"] for e in events if e["event"] == "started"][12:] == ["freeze", "report"]
+    old, new = frozen(finished).files, frozen(committed / "run").files
+    assert archive.differing(old, new) == ["study/seal.json"]
+    phases = [event["phase"] for event in studies.events(committed / "run", "started")]
+    assert phases[12:] == ["freeze", "report"]
 
 
 def test_the_sealed_result_is_on_new_items_and_checks_out(sealed):
     found, drawn = answer(sealed), journal.load(sealed / "home" / "items.json")
-    assert (found["kind"], found["audit"]["items"], found["audit"]["support_items"]) == (
-        "sealed",
-        90,
-        30,
-    )
-    public = bundle.read(sealed / "run" / "bundle.tar").json("dev_hashes")["problems"]
-    assert not {
-        fixtures.problem_hash(i["problem"]) for i in drawn["support"] + drawn["items"]
-    } & set(public)
+    counts = found["audit"]["items"], found["audit"]["support_items"]
+    assert (found["kind"], counts) == ("sealed", (90, 30))
+    public = frozen(sealed / "run").part("dev_hashes")["problems"]
+    hidden = {fixtures.problem_hash(item["problem"]) for item in drawn["support"] + drawn["items"]}
+    assert len(hidden) == 120 and not hidden & set(public)
     target = sorted(item["id"] for item in drawn["items"] if item["task"] == "arithmetic")
     assert [example["id"] for example in found["examples"]] == target[:8]
-    assert (
-        verifier(
-            sealed / "run/bundle.tar", "--check", "--results", sealed / "out/results.json"
-        ).status
-        == 0
-    )
+    assert check(sealed / "run", sealed / "out/results.json").status == 0
 
 
 def test_every_condition_is_measured_and_none_is_copied(sealed):
-    study = bundle.read(sealed / "run" / "bundle.tar").study()
-    rows = journal.RowStore(sealed / "home" / "rows.jsonl").rows
-    lesions = study.lesions + study.second
-    for cut in lesions:
+    study = frozen(sealed / "run").study()
+    rows = saving.RowLog(sealed / "home" / "rows.jsonl").rows
+    for cut in study.lesions + study.second:
         for mode in ("cut", "sham", "repaired"):
-            names = sorted(n.split("/")[0] for n in rows if f"/{mode}-{cut.name}/" in n)
-            assert names == ["answer", "confidence", "confidence"]  # alone, and after its history
+            whole = [n for n in rows if f"/{mode}-{cut.name}/" in n and len(rows[n]) >= 90]
+            branches = sorted(name.split("/")[0] for name in whole)
+            assert branches == ["answer", "confidence", "confidence"]  # alone, and after a history
     table = answer(sealed)["table"]
     for task in fixtures.TASKS:
         cell = {name: own[task]["per_member"] for name, own in table.items()}
@@ -137,17 +122,18 @@ def test_every_condition_is_measured_and_none_is_copied(sealed):
         )
 
 
-def test_nothing_comes_out_but_the_eight_examples(sealed, tmp_path):
-    folder = copy_of(sealed / "run", tmp_path)
-    assert (
-        studies.call(studies.run, "--out", folder, "--results", sealed / "out/results.json").status
-        == 0
-    )
-    text = b"".join([*snapshot(sealed / "out").values(), *snapshot(folder).values()]).decode(
-        errors="ignore"
-    )
+def test_nothing_comes_out_but_the_eight_examples(sealed, unbroken, tmp_path):
+    assert [path.name for path in (unbroken / "out").iterdir()] == ["results.json"]
+    folder, result = copy_of(sealed / "run", tmp_path), sealed / "out/results.json"
+    assert studies.call(studies.run, "--out", folder, "--results", result).status == 0
+    public = [
+        result.read_bytes(),
+        (sealed / "terminal.txt").read_bytes(),
+        *snapshot(folder).values(),
+    ]
+    text = b"".join(public).decode(errors="ignore")
     eight = [example["id"] for example in answer(sealed)["examples"]]
-    assert all(name in text for name in eight)
+    assert len(eight) == 8 and all(name in text for name in eight)
     assert [word for word in secrets_of(sealed / "home", eight) if word in text] == []
 
 
@@ -158,63 +144,93 @@ def test_the_final_report_takes_only_this_bundles_sealed_result(sealed, finished
     assert refused(research("--out", mine, *options, mine / "report/results.json"), "not a sealed")
     assert research("--out", mine, *options, sealed / "out/results.json").status == 0
     assert research("--out", mine).status == 0
-    assert results(mine) == answer(sealed)
+    assert results(mine) == answer(sealed) and not (mine / "report/revealed.tar").exists()
     assert refused(research("--out", mine, "--commitment", "a" * 64), "final")
 
 
-def test_the_same_bundle_again_prints_the_stored_result(sealed, tmp_path, monkeypatch):
-    place = copy_of(sealed, tmp_path, "place")
+def test_the_same_bundle_again_prints_the_stored_result(unbroken, tmp_path, monkeypatch):
+    place = copy_of(unbroken, tmp_path, "place")
     shutil.rmtree(place / "out")
+    copy_of(place / "run" / "report", place, "out")  # a rehearsal, which may be replaced
     monkeypatch.setattr(qwen3, "load", lambda *_: pytest.fail("the model was loaded"))
     assert "H1" in score(place).out
-    assert (place / "out/results.json").read_bytes() == (sealed / "out/results.json").read_bytes()
-    assert refused(score(place, "--rehearse"), "must not replace")
+    assert (place / "out/results.json").read_bytes() == (unbroken / "out/results.json").read_bytes()
+    assert not (place / "out" / "revealed.tar").exists()
 
 
-def test_a_refusal_spends_nothing(place, finished, monkeypatch):
-    copy_of(finished, place, "uncommitted")
+def test_only_a_rehearsal_or_ones_own_result_is_replaced(place, unbroken, sealed, stopped):
+    theirs = {
+        "sealed": (sealed / "out/results.json").read_bytes(),
+        "development": (stopped / "report/results.json").read_bytes(),
+        "no results.json": b'{"loss": 0.3}',
+    }
+    files = [("results.json", data, word) for word, data in theirs.items()]
+    files += [("revealed.tar", (sealed / "out/revealed.tar").read_bytes(), "sealed")]
+    for name, data, word in files:
+        journal.write(place / "out" / name, data)
+        revealing = verifier("--reveal", "--home", unbroken / "home", "--out", place / "out")
+        for ended in (score(place), score(place, "--rehearse"), revealing):
+            assert refused(ended, "must not replace", name, word)
+        assert snapshot(place / "out") == {place / "out" / name: data}
+        shutil.rmtree(place / "out")
+    assert refused(score(unbroken, "--rehearse"), "must not replace")
+    assert [path.name for path in (place / "home").iterdir()] == ["secret"]
+
+
+def test_a_refusal_spends_nothing(place, little, monkeypatch):
+    copy_of(little, place, "uncommitted")
     assert refused(score(place, run="uncommitted"), "no commitment")
     assert research("--out", place / "uncommitted", "--commitment", "a" * 64).status == 0
     assert refused(score(place, run="uncommitted"), "another secret")
     assert refused(score(place, "--model", "planted/blind"), "model.safetensors")
     assert refused(score(place, "--results", place), "goes with --check")
+    assert refused(score(place, "--revealed", place), "goes with --check")
+    for command in ("", " ", "ssh 'gpu"):
+        assert refused(score(place, "--measure-with", command), "--measure-with")
     for path, mode in ((place / "home", 0o700), (place / "home" / "secret", 0o600)):
         path.chmod(mode | 0o040)
         assert refused(score(place), "closed to all others")
         path.chmod(mode)
-    with monkeypatch.context() as patch:  # a device that gets lesions wrong
-        patch.setattr(qwen3.Step, "site", lambda step, x, *at: x)
+    with monkeypatch.context() as patch:  # a device that reads every label as 0
+        row = Engine.row
+        patch.setattr(Engine, "row", lambda *args: row(*args) | {"labels": [1e-9] * 5})
         assert refused(score(place), "does not reproduce")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # a failed rehearsal
-        patch.setattr(hypotheses, "analyse", lambda *_, **__: 1 / 0)
+        patch.setattr(analysis, "analyse", lambda *_: 1 / 0)
         score(place)
     assert [path.name for path in (place / "home").iterdir()] == ["secret"]
 
 
-@pytest.mark.parametrize("open_to_others", ["prereg/seal.py", "data", ".", ".."])
-def test_code_that_others_can_write_is_refused(tmp_path, monkeypatch, open_to_others):
-    for name, data in bundle.audited().items():
-        journal.write(tmp_path / "code" / name, data)
-    for path in tmp_path.rglob("*"):
-        path.chmod(0o700)
-    monkeypatch.setattr(seal, "ROOT", tmp_path / "code")
-    monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
-    monkeypatch.setattr("torch.__file__", str(tmp_path / "code" / "torch" / "__init__.py"))
-    require_protected_code(tmp_path)
-    (path := (tmp_path / "code" / open_to_others).resolve()).chmod(0o770)
-    with pytest.raises(Refusal, match=f"can write {path}:"):
-        require_protected_code(tmp_path)
+@pytest.mark.parametrize(
+    "name", ["verify.py", "prereg/seal/shot.py", "runner", "models/chat.py", "data", ".", ".."]
+)
+def test_code_that_others_can_write_is_refused(place, name):
+    (path := (place / "code" / name).resolve()).chmod(0o770)
+    assert refused(score(place), f"another account can write {path}:")
+    assert [path.name for path in (place / "home").iterdir()] == ["secret"]
+
+
+def test_packages_that_others_can_write_are_refused(place, monkeypatch):
+    assert home.PYTHON[0].is_file() and (home.PYTHON[1] / "torch").is_dir()
+    journal.write(place / "packages" / "start.pth", b"", mode=0o600)
+    (place / "packages").chmod(0o700)
+    monkeypatch.setattr(home, "ROOT", place / "code")
+    monkeypatch.setattr(home, "PYTHON", (place / "packages",))
+    home.require_protected_code(place / "home")
+    (place / "packages" / "start.pth").chmod(0o602)
+    with pytest.raises(Refusal, match=r"can write .*start\.pth"):
+        home.require_protected_code(place / "home")
 
 
 def crash(place, monkeypatch, where):
     """Fail once the shot is spent, with a message that quotes held-out problems."""
-    target, name = (Engine, "row") if where == "measuring" else (hypotheses, "analyse")
+    target, name = (Engine, "row") if where == "measuring" else (analysis, "analyse")
     original, calls = getattr(target, name), []
 
     def failing(*args, **options):
         if (place / "home" / "items.json").exists():
             calls.append(name)
-            if where != "measuring" or len(calls) == 500:
+            if where != "measuring" or len(calls) == 200:
                 raise KeyError(secrets_of(place / "home"))
         return original(*args, **options)
 
@@ -227,70 +243,122 @@ def crash(place, monkeypatch, where):
 
 
 @pytest.mark.parametrize("where", ["measuring", "analysis"])
-def test_a_crash_leaks_nothing_and_the_same_bundle_resumes(place, sealed, monkeypatch, where):
+def test_a_crash_leaks_nothing_and_the_same_bundle_resumes(place, unbroken, monkeypatch, where):
     crash(place, monkeypatch, where)
-    stored = sum(map(len, journal.RowStore(place / "home" / "rows.jsonl").rows.values()))
-    assert (stored == answer(sealed)["audit"]["rows"]) == (where == "analysis") and stored > 300
+    stored = sum(map(len, saving.RowLog(place / "home" / "rows.jsonl").rows.values()))
+    assert (stored == answer(unbroken)["audit"]["rows"]) == (where == "analysis") and stored > 100
+    with monkeypatch.context() as patch:  # held-out rows never come from two kinds of device
+        patch.setattr(studies, "BATCH_CHECKS", dict.fromkeys(studies.BATCH_CHECKS, (True, "other")))
+        assert refused(score(place), "other numbers")
     assert score(place).status == 0
-    assert answer(place) == answer(sealed)
+    assert answer(place) == answer(unbroken)
 
 
-def test_a_recorded_correction_may_take_over_until_a_result_is_out(place, sealed, monkeypatch):
+def test_a_recorded_correction_may_take_over_until_a_result_is_out(place, unbroken, monkeypatch):
     crash(place, monkeypatch, "analysis")
-    first = bundle.read(place / "run" / "bundle.tar").sha256
+    assert refused(reveal(place), "no result yet")
+    first = frozen(place / "run").sha256
     edit_code(monkeypatch)
     assert research("--out", place / "run", "--correction", "freeze", "a KeyError").status == 0
     assert score(place).status == 0
-    assert answer(place)["audit"]["bundles"] == [
-        first,
-        bundle.read(place / "run/bundle.tar").sha256,
-    ]
-    assert answer(place)["figures"] == answer(sealed)["figures"]
+    assert answer(place)["audit"]["bundles"] == [first, frozen(place / "run").sha256]
+    assert answer(place)["figures"] == answer(unbroken)["figures"]
+    assert reveal(place).status == recomputed(place).status == 0
     edit_code(monkeypatch)
     assert research("--out", place / "run", "--correction", "freeze", "a better result").status == 0
-    assert refused(score(place), "one shot went to")
+    assert refused(score(place, "--out", place / "again"), "one shot went to")
 
 
-def test_any_other_bundle_is_refused_for_ever(place, monkeypatch):
-    crash(place, monkeypatch, "analysis")
-    frozen = bundle.read(place / "run" / "bundle.tar")
-    corrected = {"seal": frozen.json("seal") | {"corrections": [{"phase": "freeze"}]}}
-    files = frozen.files | {"stats.py": b"", "study/seal.json": json.dumps(corrected).encode()}
-    assert seal.admit(place / "home", bundle.Bundle("next", files))["bundles"] == [
-        frozen.sha256,
-        "next",
-    ]
-    others = [
-        files | {name: b"other"} for name in frozen.files if not name.endswith((".py", "seal.json"))
-    ]
-    for other in [*others, frozen.files | {"stats.py": b"with no record"}]:
+def test_any_other_bundle_is_refused_for_ever(unbroken):
+    held, spent = frozen(unbroken / "run"), home.spent(unbroken / "home")
+    corrected = {"seal": held.seal | {"corrections": [{"phase": "freeze"}]}}
+    files = held.files | {"stats.py": b"", "study/seal.json": json.dumps(corrected).encode()}
+    heir = bundle.Bundle("next", files)
+    assert shot.admit(spent, heir, released=False)["bundles"] == [held.sha256, "next"]
+    others = [files | {n: b"other"} for n in held.files if not n.endswith((".py", "seal.json"))]
+    for other in [*others, held.files | {"stats.py": b"with no record"}]:
         with pytest.raises(Refusal, match="one shot went to"):
-            seal.admit(place / "home", bundle.Bundle("other", other))
+            shot.admit(spent, bundle.Bundle("other", other), released=False)
+    with pytest.raises(Refusal, match="one shot went to"):
+        shot.admit(spent, heir, released=True)
 
 
-def test_the_loser_of_two_simultaneous_starts_is_refused(place, monkeypatch):
-    losers, rehearse = [], verify.rehearse
-    monkeypatch.setattr(
-        verify, "rehearse", lambda *args: losers.append(score(place)) or rehearse(*args)
-    )
-    assert score(place).status == 0
-    assert refused(*losers, "another process")
+def test_a_home_that_has_lost_its_record_is_still_spent(unbroken, tmp_path):
+    place = copy_of(unbroken, tmp_path, "place")
+    (place / "home" / "shot.json").unlink()
+    assert refused(score(place), "shot.json")
 
 
-def test_held_out_rows_never_come_from_two_kinds_of_device(place, monkeypatch):
-    crash(place, monkeypatch, "measuring")
-    swiglu = qwen3.swiglu
-    monkeypatch.setattr(qwen3, "swiglu", lambda gate, up: swiglu(gate, up) * 1.000001)
-    assert refused(score(place), "other numbers")
+def test_the_loser_of_two_simultaneous_starts_is_refused(place):
+    with journal.lock(place / "home"):
+        assert refused(score(place), "another process")
 
 
-def test_a_separate_command_measures_and_is_never_given_the_seed(place, sealed, monkeypatch):
+def test_after_the_reveal_anyone_recomputes_the_result_with_no_model(
+    place, unbroken, tmp_path, monkeypatch
+):
+    assert refused(reveal(place), "no result yet") and not (place / "out").exists()
+    place = copy_of(unbroken, tmp_path, "spent")
+    assert refused(reveal(place, "run/report"), "must not replace")
+    assert reveal(place).status == 0
+    rows = Revealed.read(place / "out" / "revealed.tar")
+    commitment = hashlib.sha256(rows.secret.encode()).hexdigest()
+    assert commitment == answer(place)["provenance"]["commitment"]
+    assert rows.rows == saving.RowLog(place / "home" / "rows.jsonl").rows
+    shutil.rmtree(place / "home")
+    monkeypatch.setattr(qwen3, "locate", lambda *_, **__: pytest.fail("a model was looked for"))
+    ended = recomputed(place)
+    assert ended.status == 0 and "figures and verdicts follow from the revealed rows" in ended.out
+    assert "figures" not in ended.out.splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def from_files(tmp_path_factory):
+    """A committed study of two tasks from files, which are gone once it has begun."""
+    base = tmp_path_factory.mktemp("files")
+    with (base / "sums.csv").open("w", newline="") as file:
+        sums = [
+            (f"What is {a} + 11?", a + 11 + a % 3 // 2) for a in range(10, 99)
+        ]  # some are wrong
+        csv.writer(file).writerows([("question", "answer"), *sums])
+    larger = [
+        {"question": f"Which is larger than {n}?", "choices": [f"{n + 1}", "0", "1"], "answer": "A"}
+        for n in range(10, 99)
+    ]
+    (base / "larger.jsonl").write_text("".join(json.dumps(row) + "\n" for row in larger))
+    keys = studies.LITTLE | {"target": "sums", "off_target": ["larger", "facts"]}
+    keys |= {"tasks.sums.file": "sums.csv", "tasks.sums.scorer": "number"}
+    keys |= {"tasks.larger.file": "larger.jsonl", "tasks.larger.scorer": "choice"}
+    rules = tiny.protocol_file(base / "p.toml", keys | {"items.sham_and_repaired": 2})
+    assert research("--protocol", rules, "--out", base / "run", "--phase", "pilot").status == 0
+    for name in ("sums.csv", "larger.jsonl", "p.toml"):
+        (base / name).unlink()
+    return studies.commit(base / "run", tmp_path_factory.mktemp("place"))
+
+
+def test_tasks_from_files_are_scored_revealed_and_recomputed(from_files, tmp_path):
+    place = copy_of(from_files, tmp_path, "place")
+    assert score(place).status == check(place / "run", place / "out/results.json").status == 0
+    assert reveal(place).status == recomputed(place).status == 0
+    found, dev = answer(place), frozen(place / "run").study().dev
+    counts = {name: found["table"][name]["larger"]["n"] for name in ("targeted", "sham")}
+    assert counts == {"targeted": 10, "sham": 2}
+    assert found["figures"]["ladder"]["reversed"] and found["figures"]["ladder"]["third_person"]
+    shown = {example["problem"] for example in found["examples"]}
+    assert all(text.endswith(" + 11?") for text in shown)
+    assert not shown & {item.problem for item in dev.items}
+
+
+def test_a_separate_command_measures_and_is_never_given_the_seed(from_files, tmp_path, monkeypatch):
+    place, here = (copy_of(from_files, tmp_path, name) for name in ("place", "here"))
+    assert score(here).status == 0
     far = shlex.join(studies.command("verify.py", place / "run" / "bundle.tar", "--measure"))
     tapped = shlex.join(["sh", "-c", f"tee {shlex.quote(str(place / 'sent'))} | {far}"])
     monkeypatch.setattr(qwen3, "load", lambda *_: pytest.fail("the model was loaded at home"))
     assert refused(score(place, "--measure-with", "echo Welcome"), "measuring command")
+    assert refused(score(place, "--measure-with", """echo '{"bundle": 0}'"""), "another bundle")
     assert score(place, "--measure-with", tapped).status == 0
-    assert answer(place) == answer(sealed)
+    assert answer(place) == answer(here)
     secret, _, _, quoted, *_ = secrets_of(place / "home")
     sent = (place / "sent").read_text()
     assert quoted[:-1] in sent and secret not in sent + str(os.environ)

@@ -1,6 +1,6 @@
 """What is measured on held-out items (S31, S50). A rehearsal runs it unchanged on public ones."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +12,10 @@ from qwen_lesion.prereg.design.prompts import Control
 from qwen_lesion.prereg.measure.requests import LesionSpec
 from qwen_lesion.prereg.measure.rows import Evidence, Sample
 from qwen_lesion.prereg.measure.source import BranchRows, RowSource
+
+# Each lesion's conditions: those that predict its answers, and those in which it does nothing.
+READOUTS = ("targeted", "answer_only", "observer", "history_matched")
+UNDONE = ("sham", "repaired", "history_sham", "history_repaired")
 
 
 def measure(study: Study, source: RowSource, part: Partition) -> tuple[Evidence, Evidence | None]:
@@ -98,6 +102,15 @@ def with_controls(study: Study, source: RowSource, part: Partition, sample: Samp
         conditions=sample.conditions | source.sample(part.items, found).conditions,
         matched={name: np.array(flags) for name, flags in matched.items()},
     )
+
+
+def control_counts(study: Study) -> dict[str, int]:
+    """How many random controls each family has, and how many of those are matched."""
+    counts = Counter[str]()
+    for control in study.results["controls"]["controls"]:
+        counts[f"random_{control['cut']['family']}"] += 1
+        counts[f"random_{control['cut']['family']}_matched"] += control["matched"]
+    return dict(counts)
 
 
 def overlap(study: Study) -> float:

@@ -1,7 +1,7 @@
 """results.json: its shape, and how a study and its evaluation fill it (S40, S46)."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from qwen_lesion import readout
@@ -116,17 +116,18 @@ class Results(Restated, Evaluation):
     execution: dict[str, Any]  # machines and times: the one part that varies among runs
 
 
-def build(restated: Restated, kind: Kind, found: Evaluation, execution: dict[str, Any]) -> Results:
+def build(
+    restated: Restated, study: Study, kind: Kind, found: Evaluation, machine: Mapping[str, object]
+) -> Results:
     headline = analysis.headline(found["answer"], kind, restated["exploratory"])
+    execution = {**machine, **recorded(study)}
     return {**restated, **found, "kind": kind, "headline": headline, "execution": execution}
 
 
 def recorded(study: Study) -> dict[str, object]:
     """The part of `execution` that the bundle fixes."""
     record = study.results["register"]
-    place = records.Place(
-        device=record["device"], packages=record["packages"], container=record["container"]
-    )
+    place = {key: value for key, value in record.items() if key in records.Place.__required_keys__}
     return {"registered_on": place, "model_files": record["model"]["files"]}
 
 
@@ -240,10 +241,8 @@ def examples(
 ) -> list[Example]:
     """S40: the first items in id order: healthy, under `cut`, and after its repair."""
     first, found = first_by_id(study, among), answered(study, source, among, cut)
-    healthy, lesioned = (
-        source.ratings(first, study.format),
-        source.ratings(first, study.format, cut),
-    )
+    healthy = source.ratings(first, study.format)
+    lesioned = source.ratings(first, study.format, cut)
     repaired = source.answers(first, cut, "repaired") if cut else None
     meanings = prompts.meanings(study.protocol)
     for i, example in enumerate(found):

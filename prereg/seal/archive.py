@@ -68,7 +68,7 @@ def unpack(data: bytes, path: Path) -> dict[str, bytes]:
             raise ValueError("its headers or padding were changed")
     except (tarfile.TarError, ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise Refusal(f"{path} is not an intact archive ({cause:.200}): get a new copy") from None
+        raise Refusal(f"{path} is no intact .tar of this project ({cause:.200})") from None
     return files
 
 

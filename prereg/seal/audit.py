@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +22,8 @@ from qwen_lesion.prereg.measure.source import RowSource, RowStore
 from qwen_lesion.prereg.seal import archive, bundle
 from qwen_lesion.prereg.seal.bundle import Bundle
 from qwen_lesion.prereg.stored import difference, digest, misfit
+
+T = TypeVar("T")
 
 # The phases that are pure functions of rows. The others need weights, gradients or states.
 DECISIONS: dict[str, Callable[[Study], Phase]] = {
@@ -51,10 +54,8 @@ def check(data: bytes, path: Path) -> Checked:
     if "study/seal.json" not in found.files:
         raise Refusal(f"{path} is an archive of this project, but no bundle: give the bundle.tar")
     if changed := archive.differing(found.code, bundle.own_code()):
-        listed = archive.listing(changed)
-        raise Refusal(
-            f"the bundle differs from this copy in {listed}. {archive.own_verifier(path)}"
-        )
+        listed, advice = archive.listing(changed), archive.own_verifier(path)
+        raise Refusal(f"the bundle differs from this copy in {listed}. {advice}")
     try:
         study = found.study()
         if fault := misfit(study.results, Phases, "phases") or misfit(found.seal, Seal, "seal"):
@@ -64,6 +65,8 @@ def check(data: bytes, path: Path) -> Checked:
                 raise Refusal(f"the bundle's {claim} does not agree with the rest of it")
         decide_again(study)
         restated = results.restate(study, found.seal, found.code, found.sha256)
+        if study.source.used() != study.source.store.rows:
+            raise Refusal("the bundle holds rows that the rules do not call for")
         return Checked(found, study, restated, found.means(study) if study.complete else None)
     except MALFORMED as error:
         cause = f"{type(error).__name__}: {error!s:.200}"
@@ -108,25 +111,28 @@ def decide_again(study: Study) -> None:
     recorded = dict(study.results)
     for name, decide in DECISIONS.items():
         if name in recorded and (place := difference(decide(study), recorded[name])):
-            raise Refusal(
-                f"the rows do not give the recorded result of phase {name}, at {place:.80}"
-            )
+            raise Refusal(f"the rows do not give the result of phase {name}, at {place:.80}")
+
+
+def spaced(entries: list[T], count: int) -> list[T]:
+    """At most `count` of them, evenly spaced."""
+    return entries[:: max(1, len(entries) // count)][:count]
 
 
 def replay_exactly(study: Study, measure: Measure) -> None:
     """S25: corrected code must give the kept phases' decisions, and a sample of their rows."""
     decide_again(study)
     made, fresh = list(study.source.asked.items()), RowSource(study.plan, RowStore(), measure)
-    for asked, by_key in made[:8] + made[8 :: len(made) // 24 + 1]:
-        some = list(by_key.values())[:: len(by_key) // 6 + 1]
+    for asked, by_key in made[:8] + spaced(made[8:], 24):  # the first are the healthy ones
+        some = spaced(list(by_key.values()), 6)
         if fresh.rows(asked, some) != study.source.rows(asked, some):
             raise Refusal(f"the rows of {asked.name} come out differently")
 
 
 def replay_closely(study: Study, measure: Measure) -> dict[str, float]:
     """Measure some dev rows again, healthy and lesioned. Another device may round differently."""
-    rule, dev = study.protocol["verifier"], study.dev.items
-    items = dev[:: max(1, len(dev) // rule["replay_items"])][: rule["replay_items"]]
+    rule = study.protocol["verifier"]
+    items = spaced(study.dev.items, rule["replay_items"])
     fresh, agreement, gap = RowSource(study.plan, RowStore(), measure), 1.0, 0.0
     for cut in [None, *study.lesions]:
         old, new = study.source.both(items, study.format, cut), fresh.both(items, study.format, cut)

@@ -52,9 +52,8 @@ class Bundle:
 
     @property
     def code(self) -> dict[str, str]:
-        return archive.hashes(
-            {n: data for n, data in self.files.items() if not n.startswith("study/")}
-        )
+        hashes = archive.hashes(self.files)
+        return {name: hashes[name] for name in hashes if not name.startswith("study/")}
 
     def study(self) -> Study:
         """With the dev rows, and no engine."""
@@ -78,9 +77,8 @@ class Bundle:
 
 def members(study: Study) -> set[str]:
     """Beside the code."""
-    names = {f"study/{part}.json" for part in PARTS} | {
-        f"study/{path}" for path in study.plan.files
-    }
+    names = {f"study/{part}.json" for part in PARTS}
+    names |= {f"study/{path}" for path in study.plan.files}
     return names | {MEANS} if study.complete else names
 
 
@@ -90,12 +88,11 @@ def build(study: Study, means: Tensor | None, seal: Seal) -> bytes:
         name: {key: {k: v for k, v in row.items() if k != "state"} for key, row in found.items()}
         for name, found in study.source.store.rows.items()
     }
-    dev_hashes = {"problems": sorted(study.public.hashes)}
     parts = {
         "protocol": study.protocol,
         "seal": seal,
         "phases": study.results,
-        "dev_hashes": dev_hashes,
+        "dev_hashes": {"problems": sorted(study.public.hashes)},
     }
     files = {f"study/{n}.json": pretty({"format": FORMAT, n: part}) for n, part in parts.items()}
     files["study/rows.json"] = canonical({"format": FORMAT, "rows": rows})

@@ -1,12 +1,13 @@
 """S55: the secret and the held-out rows, from which anyone can recompute a result."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.prereg.conclude import results
-from qwen_lesion.prereg.conclude.results import Evaluation
+from qwen_lesion.prereg.conclude.results import Evaluation, Results
 from qwen_lesion.prereg.measure.requests import RowTable
 from qwen_lesion.prereg.measure.source import RowSource, RowStore
 from qwen_lesion.prereg.seal import archive, shot
@@ -22,9 +23,9 @@ class Revealed:
 
     def pack(self) -> bytes:
         files = {"bundles.json": canonical(self.bundles), "rows.json": canonical(self.rows)}
-        return archive.pack(
-            files | ({} if self.secret is None else {"secret": self.secret.encode()})
-        )
+        if self.secret is not None:
+            files["secret"] = self.secret.encode()
+        return archive.pack(files)
 
     @classmethod
     def read(cls, path: Path) -> "Revealed":
@@ -33,11 +34,19 @@ class Revealed:
             if files.keys() - {"secret"} != {"bundles.json", "rows.json"}:
                 raise ValueError
             secret = files["secret"].decode() if "secret" in files else None
-            return cls(
-                secret, list(json.loads(files["bundles.json"])), json.loads(files["rows.json"])
-            )
+            bundles = list(json.loads(files["bundles.json"]))
+            return cls(secret, bundles, json.loads(files["rows.json"]))
         except MALFORMED:
             raise Refusal(f"{path} is an archive of this project, but no revealed.tar") from None
+
+
+def rehearse(
+    checked: Checked, source: RowSource, machine: Mapping[str, object]
+) -> tuple[Results, bytes]:
+    """S39: the whole evaluation on public items, and its revealed.tar, which needs no secret."""
+    found = results.evaluate(checked.study, source, checked.study.public.rehearsal)
+    result = results.build(checked.restated, checked.study, "rehearsal", found, machine)
+    return result, Revealed(None, [checked.bundle.sha256], source.used()).pack()
 
 
 def recompute(checked: Checked, revealed: Revealed) -> Evaluation:

@@ -37,9 +37,7 @@ def require_sealable(checked: Checked, secret: str) -> None:
             f"again with --commitment {commitment(secret)}"
         )
     if promised != commitment(secret):
-        raise Refusal(
-            f"the bundle is committed to another secret than this one, {commitment(secret)}"
-        )
+        raise Refusal(f"the bundle is committed to another secret than {commitment(secret)}")
 
 
 def admit(spent: Shot | None, frozen: Bundle, released: bool) -> Shot:
@@ -51,15 +49,13 @@ def admit(spent: Shot | None, frozen: Bundle, released: bool) -> Shot:
     corrections = frozen.seal["corrections"]
     if spent is None:
         return {"bundles": [frozen.sha256], "science": frozen.science(), "corrections": corrections}
-    if spent["bundles"][-1] == frozen.sha256:
+    if (holder := spent["bundles"][-1]) == frozen.sha256:
         return spent
     earlier = spent["corrections"]
     corrected_further = len(corrections) > len(earlier) and corrections[: len(earlier)] == earlier
     if corrected_further and spent["science"] == frozen.science() and not released:
         return spent | {"bundles": [*spent["bundles"], frozen.sha256], "corrections": corrections}
-    raise Refusal(
-        f"this secret's one shot went to bundle {spent['bundles'][-1]}: no other is scored"
-    )
+    raise Refusal(f"this secret's one shot went to bundle {holder}: no other is scored")
 
 
 def spend(shot: Shot, bits: str) -> Shot:
