@@ -29,8 +29,9 @@ TEXT_FILES = [  # with `weight_files`, every file that can change a number
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # What torch.compile, data-parallel training and Gemma's image model add to a tensor's name.
 WRAPPERS = re.compile(r"\b(_orig_mod|module|language_model)\.")
-# Tensors that no text's logits depend on: a stored RoPE table, an RL value head, an image encoder.
-UNUSED = re.compile(r"\b(rotary_emb\.inv_freq|v_head|vision_tower|multi_modal_projector)\b")
+# Tensors that no text's logits depend on: a stored RoPE table, a value head from reinforcement
+# learning, a head that predicts further tokens, and image encoders.
+UNUSED = re.compile(r"\b(rotary_emb|v_head|mtp|visual|vision_tower|multi_modal_projector)\.")
 MERGE = "merge the adapter into its base model (peft's merge_and_unload), and save that"
 
 
