@@ -67,7 +67,8 @@ def test_a_study_is_stopped_resumed_on_a_new_pod_and_verified(world, protocol):
     assert [attempt.purpose for attempt in world.attempts] == ["study", "study", "verify"]
     secret = (home / "secret").read_bytes()
     files = [path for path in world.folder.rglob("*") if path.is_file()]
-    assert [path for path in files if secret in path.read_bytes()] == [home / "secret"]
+    holders = {path for path in files if secret in path.read_bytes()}
+    assert holders == {home / "secret", home / "revealed.tar"}
 
     world.start("run.py", "--out", world.out, "--results", sealed / "results.json").ends(0)
     world.run(commitment=commitment).ends(0, "DONE")
@@ -85,7 +86,7 @@ def test_an_installed_wheel_rents_for_a_task_from_a_file_until_a_gate_fails(worl
     world.cwd, world.program = world.folder / "home", "qwen_lesion.tools.rent"
     world.env["PYTHONPATH"] += f":{site}"
 
-    pairs = [(a, b) for a in range(10, 40) for b in range(10, 40)]
+    pairs = [(a, b) for a in range(10, 55) for b in range(a, 55)]
     rows = "\ufeffquestion,answer\r\n" + "".join(
         f"What is {a} + {b}?,{a + b}\r\n" for a, b in pairs
     )
