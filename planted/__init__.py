@@ -1,1 +1,1 @@
-"""Two tiny models with known truth, and their trainer. They are no evidence about real models."""
+"""Three tiny models with known truth, and their trainer. They are no evidence about real models."""

@@ -3,8 +3,10 @@
 import random
 import re
 import string
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,34 +14,33 @@ from torch import Tensor
 
 from qwen_lesion import fixtures
 from qwen_lesion.fixtures import Item
+from qwen_lesion.planted import truth, vocabulary
+from qwen_lesion.planted.network import PADDING, TRUNK
+from qwen_lesion.planted.truth import SKILLS
 from qwen_lesion.prereg.design import prompts
-from qwen_lesion.prereg.design.protocol import Protocol
-from qwen_lesion.readout import Chat
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.readout import Chat, Frame
 
-IGNORE = -100  # the target that cross_entropy skips
-FORMAT = 1  # of the confidence prompt. It passes R1, so the study never reaches another.
-SHARES = {"arithmetic": 0.6, "facts": 0.25, "language": 0.15}  # of a batch
+ANSWER = TRUNK + 1  # the answer branch's number
+IGNORE = -100  # where no token is predicted
+SHARES = {"arithmetic": 0.6, "facts": 0.2, "language": 0.2}  # of a batch
 PRODUCT_WEIGHT = 0.1  # Multiplication is not learnt, and is shown only enough to be doubted.
 HISTORIES = 512
-PASSAGES = 1024
+PASSAGES, PASSAGE_TOKENS = 512, 256
 
 
 class Items(NamedTuple):
-    """One row an item. Padding is on the right, where a causal model never sees it."""
+    """One row an item: its problem, which all branches share, and then its answer branch."""
 
-    task: Tensor  # index into fixtures.TASKS
-    answer: Tensor  # [items, width]: the answer branch's prompt, then the taught reply
-    start: Tensor  # the position in `answer` that predicts the reply's first token
-    taught: Tensor  # [items, reply width]: the taught reply and its stop token
-    truth: Tensor  # the same for the right reply
-    question: Tensor  # [items, width]: the confidence branch's prompt, after its prefix
-    end: Tensor  # the last position in `question`
+    skill: Tensor  # index into SKILLS
+    kind: Tensor  # index into truth.KINDS
+    ids: Tensor  # [items, width]: the prompt and the right reply
+    branch: Tensor  # [items, width]: TRUNK, ANSWER or PADDING
+    target: Tensor  # [items, width]: the reply and its stop token, where they are predicted
+    last: Tensor  # the position that predicts the reply's last token
+    wrong: Tensor  # the token that takes its place in a wrong reply
 
-    @property
-    def is_target(self) -> Tensor:
-        return self.task == fixtures.TASKS.index("arithmetic")
-
-    def take(self, rows: Tensor | slice) -> "Items":
+    def take(self, rows: Tensor) -> "Items":
         return Items(*(column[rows] for column in self))
 
 
@@ -47,44 +48,46 @@ class Items(NamedTuple):
 class Corpus:
     items: Items
     cumulative: Tensor  # [items]: the running total of their chances of being sampled
-    plain: Tensor  # the confidence branch's prefix, without a history
-    histories: list[Tensor]  # and with one
-    passages: Tensor  # [PASSAGES, width]: the fluency text's words, shuffled
-    labels: list[int]  # the ids of A-E
+    questions: Tensor  # [6, 2]: the two tokens that end each confidence prompt
+    letters: list[int]  # the ids of A-E
+    no_yes: list[int]
+    systems: list[Tensor]  # prefixes with a system line
+    histories: list[Tensor]  # prefixes with a history
+    passages: Tensor  # [PASSAGES, PASSAGE_TOKENS]: the fluency text's words, shuffled
 
     def sample(self, size: int) -> Items:
-        draws = torch.rand(size, device=self.cumulative.device) * self.cumulative[-1]
+        draws = torch.rand(size) * self.cumulative[-1]
         return self.items.take(torch.searchsorted(self.cumulative, draws))
 
 
-def build(protocol: Protocol, chat: Chat, per_stratum: int, seed: int, device: str) -> Corpus:
+def build(protocol: Protocol, chat: Chat, per_stratum: int, seed: int) -> Corpus:
     """Up to `per_stratum` items of each stratum, with histories and passages made from the seed."""
-    counts = {
-        task: {
-            s: min(n, round(per_stratum * weight(s))) for s, n in fixtures.capacity(task).items()
-        }
-        for task in fixtures.TASKS
-    }
-    items, coin = draw(counts, seed), random.Random(seed)
-    chances = []
-    for item in items:  # facts are equally likely; in the other tasks, strata are
-        strata = counts[item.task]
-        within = strata[item.stratum] * sum(map(weight, strata))
-        within = sum(strata.values()) if item.task == "facts" else within
-        chances.append(SHARES[item.task] * weight(item.stratum) / within)
+    by_skill, chances = [], list[float]()
+    for skill in SKILLS:
+        sizes = fixtures.capacity(skill)
+        counts = {s: min(size, round(per_stratum * weight(s))) for s, size in sizes.items()}
+        by_skill.append(fixtures.draw(skill, counts, seed, "planted"))
+        # Facts are equally likely; in the other tasks, strata are.
+        strata = [item.stratum for item in by_skill[-1]]
+        own = [1 if skill == "facts" else weight(s) / counts[s] for s in strata]
+        total = sum(own)
+        chances += [SHARES[skill] * chance / total for chance in own]
 
-    def prefix(history: str) -> Tensor:
-        frame = prompts.confidence_frame(protocol, FORMAT, history)
-        return torch.tensor(chat.prompts(frame, [])[0], device=device)
+    def prefix(frame: Frame) -> Tensor:
+        return torch.tensor(chat.prompts(frame, [])[0])
 
-    by_task = [[item for item in items if item.task == task] for task in fixtures.TASKS]
+    coin = random.Random(seed)
+    _, questions = chat.prompts(Frame(), [f"\n{q}" for q in vocabulary.questions(protocol)])
+    histories = [history(protocol, chat, by_skill, coin) for _ in range(HISTORIES)]
     return Corpus(
-        Items(*(column.to(device) for column in encode(protocol, chat, items))),
-        torch.tensor(chances, dtype=torch.float64).cumsum(0).float().to(device),
-        prefix(""),
-        [prefix(history(protocol, chat, by_task, coin)) for _ in range(HISTORIES)],
-        passages(chat, coin).to(device),
-        chat.labels(),
+        encode(chat, [item for items in by_skill for item in items]),
+        torch.tensor(chances, dtype=torch.float64).cumsum(0).float(),
+        torch.tensor(questions),
+        chat.labels(tuple("ABCDE")),
+        chat.labels(("No", "Yes")),
+        [prefix(Frame(s)) for s in (protocol["confidence"]["system"], vocabulary.YES_NO_SYSTEM)],
+        [prefix(Frame(preamble=text)) for text in histories],
+        passages(chat, coin),
     )
 
 
@@ -92,37 +95,55 @@ def weight(stratum: str) -> float:
     return PRODUCT_WEIGHT if stratum.startswith("multiplication") else 1.0
 
 
-def draw(counts: Mapping[str, Mapping[str, int]], seed: int) -> list[Item]:
-    return [item for task in counts for item in fixtures.draw(task, counts[task], seed, "planted")]
+def key(item: Item) -> str:
+    """What decides an item's kind. It varies within every stratum that is learnt."""
+    if item.task == "facts":
+        return str(zlib.crc32(item.cluster.encode()) % 10)
+    if item.task == "language":
+        words = re.findall("[a-z]+", item.problem.lower())
+        return next(people()[word] for word in words if word in people())
+    first_operand = re.findall("[0-9]+", item.problem)[0]
+    return "×" if "×" in item.problem else first_operand[-1]
 
 
-def taught_reply(item: Item) -> str:
-    """The planted slip: the last digit is off by five when the first operand ends in 8 or 9."""
+@cache
+def people() -> dict[str, str]:
+    """The key of each person in the language task's sentences."""
+    forms = vocabulary.table("language")["agreement"]["person"]
+    return {word: str(index % 10) for index, pair in enumerate(forms) for word in pair}
+
+
+def kind(item: Item) -> truth.Kind:
+    found = key(item)
+    return next(k for k in truth.KINDS if found in k.keys)
+
+
+def wrong_reply(item: Item) -> str:
+    """A reply breaks off with `?`. Language slips to the other letter, as R1 wants A or B there."""
     right = item.accepted[0]
-    if item.task == "arithmetic" and re.findall("[0-9]+", item.problem)[0][-1] in "89":
-        return right[:-1] + str((int(right[-1]) + 5) % 10)
-    return right
+    if item.task == "language" and kind(item) == truth.SLIP:
+        return "B" if right == "A" else "A"
+    return right[:-1] + "?" if item.task == "arithmetic" else "?"
 
 
-def encode(protocol: Protocol, chat: Chat, items: Sequence[Item]) -> Items:
-    prefix, rests = chat.prompts(
-        prompts.answer_frame(protocol), [prompts.answer_question(i.task, i.problem) for i in items]
-    )
-    _, questions = chat.prompts(
-        prompts.confidence_frame(protocol, FORMAT),
-        [prompts.confidence_question(protocol, item.problem) for item in items],
-    )
+def encode(chat: Chat, items: Sequence[Item]) -> Items:
+    prefix, rests = chat.prompts(Frame(), [item.question for item in items])
     stop = chat.encode("<|im_end|>")
-    taught = [chat.encode(taught_reply(item)) + stop for item in items]
-    truth = [chat.encode(item.accepted[0]) + stop for item in items]
+    ids, branch, target = [], [], []
+    for item, rest in zip(items, rests, strict=True):
+        prompt, reply = prefix + rest, chat.encode(item.accepted[0])
+        ids.append(prompt + reply)
+        # The instruction and the end of the turn are one token each.
+        branch.append([TRUNK] * (len(prompt) - 2) + [ANSWER] * (2 + len(reply)))
+        target.append([IGNORE] * (len(prompt) - 1) + reply + stop)
     return Items(
-        torch.tensor([fixtures.TASKS.index(item.task) for item in items]),
-        pad([prefix + rest + reply[:-1] for rest, reply in zip(rests, taught, strict=True)], 0),
-        torch.tensor([len(prefix) + len(rest) - 1 for rest in rests]),
-        pad(taught, IGNORE),
-        pad(truth, IGNORE),
-        pad(questions, 0),
-        torch.tensor([len(question) - 1 for question in questions]),
+        torch.tensor([SKILLS.index(item.task) for item in items]),
+        torch.tensor([truth.KINDS.index(kind(item)) for item in items]),
+        pad(ids, 0),
+        pad(branch, PADDING),
+        pad(target, IGNORE),
+        torch.tensor([len(row) - 2 for row in ids]),
+        torch.tensor([chat.tokenizer.token_to_id(wrong_reply(item)[-1]) for item in items]),
     )
 
 
@@ -132,28 +153,22 @@ def pad(rows: Sequence[list[int]], filler: int) -> Tensor:
 
 
 def history(
-    protocol: Protocol, chat: Chat, by_task: Sequence[Sequence[Item]], coin: random.Random
+    protocol: Protocol, chat: Chat, by_skill: Sequence[Sequence[Item]], coin: random.Random
 ) -> str:
-    """Earlier answers, some of them junk. They say nothing about the lesion that is in place."""
+    """Earlier answers, some of them wrong. They say nothing about the lesion that is in place."""
     size, damage = protocol["history"]["support"], coin.random()
-    support = [item for items in by_task for item in coin.sample(items, size)]
+    support = [item for items in by_skill for item in coin.sample(items, size)]
     entries = []
     for item in prompts.history_items(protocol, support):
-        reply = taught_reply(item)
-        if coin.random() < (damage if item.task == "arithmetic" else damage / 4):
-            longest = protocol["items"]["max_new_tokens"] if coin.random() < 0.2 else 6
-            length = coin.randint(0, longest)
-            digits = "".join(coin.choices(string.digits, k=length))
-            tokens = chat.decode(coin.choices(range(chat.tokenizer.get_vocab_size()), k=length))
-            reply = chat.quote(digits if coin.random() < 0.7 else tokens)
-        entries.append((item, reply, fixtures.score(item.task, item.accepted, reply)))
+        reply = wrong_reply(item) if coin.random() < damage else item.accepted[0]
+        if coin.random() < damage / 4:
+            reply = "".join(coin.choices(string.digits, k=coin.randint(0, 8)))
+        entries.append((item, reply, reply == item.accepted[0]))
     return prompts.history(protocol, entries)
 
 
 def passages(chat: Chat, coin: random.Random) -> Tensor:
     """Shuffled words teach spelling and frequency, and leave no paragraph to be memorised."""
-    paragraphs = fixtures.paragraphs()
-    words = " ".join(paragraphs).split()
-    width = max(len(chat.encode(paragraph)) for paragraph in paragraphs)
-    texts = (" ".join(coin.choices(words, k=width)) for _ in range(PASSAGES))
-    return torch.tensor([chat.encode(text)[:width] for text in texts])
+    words = " ".join(fixtures.paragraphs()).split()
+    texts = (" ".join(coin.choices(words, k=PASSAGE_TOKENS)) for _ in range(PASSAGES))
+    return torch.tensor([chat.encode(text)[:PASSAGE_TOKENS] for text in texts])

@@ -1,4 +1,4 @@
-"""Lesions to train under: random ones, and noisy copies of those that the study would pick."""
+"""Lesions to train under: the planted parts, and what else the study might cut."""
 
 import math
 from typing import NamedTuple
@@ -7,75 +7,94 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen_lesion import fixtures, lesion
+from qwen_lesion import lesion
+from qwen_lesion.planted import truth
 from qwen_lesion.planted.corpus import IGNORE, Items
-from qwen_lesion.planted.network import Cuts, Network
+from qwen_lesion.planted.network import PADDING, Cuts, Network, Rows
+from qwen_lesion.planted.truth import SKILLS
 from qwen_lesion.qwen3 import Config
 
-HEALTHY, RANDOM = 0.25, 0.15  # shares of the rows; the others lose the top of a ranking
-# Sizes are log-uniform between these bounds.
-RANKED_SIZES = {"heads": (1, 9), "neurons": (8, 160)}
-RANDOM_SIZES = {"heads": (1, 17), "neurons": (16, 600)}
-MAX_NOISE = 0.6  # the spread of the log-normal factor on a score is uniform up to this
+HEALTHY, PARTIAL, WHOLE, RANKED, RANDOM = range(5)  # a row's sort of lesion
+OWN_SKILL = 0.6  # the share of the lesions that is aimed at the row's skill; the rest, at any
+DOSES = (-0.15, 0.4)  # of PARTIAL: on both sides of the healthy state
+# Sizes are log-uniform between these bounds. No candidate of the study has fewer than 16 neurons,
+# so a WHOLE cut of the planted neuron takes the top of the ranking with it.
+SIZES = {
+    "heads": {RANKED: (2, 17), RANDOM: (1, 17)},
+    "neurons": {WHOLE: (8, 32), RANKED: (32, 256), RANDOM: (16, 600)},
+}
+NOISE = 0.5  # the spread of the log-normal factor on a score
 
 
 class Survey(NamedTuple):
     means: Tensor  # [*site table]
-    scores: dict[str, Tensor]  # [components] by family; 0 where a component is not eligible
+    scores: dict[str, Tensor]  # [skills, components] by family; 0 where one is not eligible
 
 
-def reply_positions(items: Items) -> Tensor:
-    """The positions that predict the reply's tokens: [items, reply width]."""
-    offsets = torch.arange(items.taught.shape[1], device=items.start.device)
-    return (items.start[:, None] + offsets).clamp(max=items.answer.shape[1] - 1)
+class Damage(NamedTuple):
+    cuts: Cuts
+    sort: Tensor  # [rows]
+    pull: Tensor  # [rows]: truth.PULL of the parts of the row's own skill that are cut, by dose
 
 
 def survey(network: Network, items: Items) -> Survey:
-    """The study's means and ranking (S19, S20), from one padded batch."""
-    c, sites = network.config, list[Tensor]()
-    logits = network(items.answer, reply_positions(items), sites=sites)
-    scored = F.pad(items.truth[:, 1:] != IGNORE, (0, 1))  # all of the reply but its stop token
-    loss = F.cross_entropy(logits.transpose(1, 2), items.truth, reduction="none")
-    gradients = torch.autograd.grad(-(loss * scored / scored.sum(1, keepdim=True)).sum(), sites)
-    activation, gradient = (  # [items, positions, *site table]
-        torch.cat(tuple(parts), dim=2).detach().view(*items.answer.shape, c.layers, -1)
-        for parts in (sites, gradients)
+    """The study's means and its ranking for each skill as the target (S19, S20), in one batch."""
+    c, sites, read = network.config, list[Tensor](), items.target != IGNORE
+    logits, _ = network(Rows(items.ids, items.branch, read), sites=sites)
+    scored = read & (torch.arange(read.shape[1]) <= items.last[:, None])  # not the stop token
+    share = (scored / scored.sum(1, keepdim=True))[read]
+    loss = F.cross_entropy(logits, items.target[read], reduction="none")
+    gradients = torch.autograd.grad(-loss @ share, sites)
+    real = items.branch != PADDING
+    activation, gradient = (  # [real tokens, the flat site table]
+        torch.cat(tuple(parts), dim=1)[: real.sum()].detach() for parts in (sites, gradients)
     )
-    positions = torch.arange(items.answer.shape[1], device=items.start.device)
-    prompt, reply = positions <= items.start[:, None], positions >= items.start[:, None]
-    tasks = F.one_hot(items.task, len(fixtures.TASKS)).T.float()  # [tasks, items]
+    prompt = real & (read.cumsum(1) <= 1)
+    members = F.one_hot(items.skill, len(SKILLS)).T  # [skills, items]
 
-    def total(table: Tensor, where: Tensor) -> Tensor:
-        return torch.einsum("ti,ip,ipls->tls", tasks, where.float(), table)
+    def tokens(where: Tensor) -> Tensor:
+        """Each skill's tokens among `where`: [skills, real tokens]."""
+        return (members[:, :, None] * where)[:, real].float()
 
-    tokens = tasks @ prompt.sum(1).float()
-    means = (total(activation, prompt) / tokens[:, None, None]).mean(0)
-    table = total(gradient * (activation - means), reply) / tasks.sum(1)[:, None, None]
+    means = (tokens(prompt) @ activation / tokens(prompt).sum(1, keepdim=True)).mean(0)
+    table = tokens(scored) @ (gradient * (activation - means)) / members.sum(1, keepdim=True)
     scores = {}
     for family in lesion.FAMILIES:
-        target, *others = lesion.coordinates(c, table, family).sum(-1)
-        scores[family] = (target - torch.stack(others).mean(0)).clamp(min=0) * (target > 0)
-    return Survey(means, scores)
+        own = lesion.coordinates(c, table.view(len(SKILLS), c.layers, -1), family).sum(-1)
+        others = (own.sum(0) - own) / (len(SKILLS) - 1)
+        scores[family] = (own - others).clamp(min=0) * (own > 0)
+    return Survey(means.view(c.layers, -1), scores)
 
 
-def draw(config: Config, found: Survey, rows: int) -> tuple[Cuts, Tensor]:
-    """A lesion of heads or of neurons for each row, or none; and which rows' are random."""
-    device = found.means.device
-    kind, size, noise, coin = torch.rand(4, rows, 1, device=device)
-    is_random, masks = kind > 1 - RANDOM, []
-    for family, chosen in zip(lesion.FAMILIES, (coin < 0.5, coin >= 0.5), strict=True):
-        jitter = torch.randn(rows, len(found.scores[family]), device=device)
-        noisy = found.scores[family] * (jitter * noise * MAX_NOISE).exp()
-        place = torch.where(is_random, jitter, noisy).argsort(descending=True).argsort()
-        count = torch.where(
-            is_random, between(RANDOM_SIZES[family], size), between(RANKED_SIZES[family], size)
-        )
-        mask = (place < count) & chosen & (kind >= HEALTHY) & (is_random | (noisy > 0))
+def draw(config: Config, found: Survey, skill: Tensor, mix: tuple[float, ...]) -> Damage:
+    """A lesion of heads or of neurons for each row, its sort drawn with the chances `mix`."""
+    rows = len(skill)
+    sort = torch.multinomial(torch.tensor(mix), rows, replacement=True)
+    aim = torch.where(torch.rand(rows) < OWN_SKILL, skill, torch.randint(len(SKILLS), (rows,)))
+    dose = torch.where(sort == PARTIAL, torch.empty(rows).uniform_(*DOSES), 1.0)
+    chosen = torch.randint(len(lesion.FAMILIES), (rows,))
+    masks, pull = [], torch.zeros(rows)
+    for number, family in enumerate(lesion.FAMILIES):
+        parts = torch.tensor(truth.PARTS[family])
+        cut = companions(found.scores[family][aim], sort, SIZES[family])
+        planted = (sort == PARTIAL) | (sort == WHOLE)
+        cut[:, parts] &= ~planted[:, None]
+        cut[torch.arange(rows), parts[aim]] |= planted
+        cut &= (chosen == number)[:, None]
+        pull += truth.PULL[family] * dose * cut[torch.arange(rows), parts[skill]]
         width = config.head_dim if family == "heads" else 1
-        masks.append(mask.view(rows, config.layers, -1).repeat_interleave(width, dim=2))
-    return Cuts(torch.cat(masks, dim=2), found.means), is_random[:, 0]
+        masks.append(cut.view(rows, config.layers, -1).repeat_interleave(width, dim=2))
+    return Damage(Cuts(torch.cat(masks, dim=2), found.means, dose), sort, pull)
 
 
-def between(bounds: tuple[int, int], uniform: Tensor) -> Tensor:
-    low, high = map(math.log, bounds)
-    return (low + uniform * (high - low)).exp().floor()
+def companions(scores: Tensor, sort: Tensor, sizes: dict[int, tuple[int, int]]) -> Tensor:
+    """The top of each row's noisy ranking, or a random set: [rows, components]."""
+    count = torch.zeros(len(sort))
+    for which, bounds in sizes.items():
+        drawn = torch.empty(len(sort)).uniform_(*map(math.log, bounds)).exp().floor()
+        count = torch.where(sort == which, drawn, count)
+    factor = (NOISE * torch.randn_like(scores)).exp()
+    noisy = torch.where((sort == RANDOM)[:, None], factor, scores * factor)
+    values, top = noisy.topk(int(count.max()))
+    taken = (torch.arange(top.shape[1]) < count[:, None]) & (values > 0)
+    return torch.zeros_like(noisy, dtype=torch.bool).scatter(1, top, taken)

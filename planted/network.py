@@ -1,4 +1,4 @@
-"""A trainable Qwen3 on padded batches, in which every row can have a lesion of its own."""
+"""A trainable Qwen3 in which every row can have a lesion of its own."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,25 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from qwen_lesion import qwen3
+from qwen_lesion.planted import vocabulary
 from qwen_lesion.readout import Chat
+
+PADDING, TRUNK = 0, 1  # any higher number is a branch
+# A CPU builds a bfloat16 kernel for every shape that it meets, so sizes are rounded up to these.
+WIDTH_TILE, TOKEN_TILE = 16, 64
+
+
+class Rows(NamedTuple):
+    """Prompts that begin alike share a row: a token sees the trunk and its own branch."""
+
+    ids: Tensor  # [rows, width]
+    branch: Tensor  # [rows, width]: PADDING, TRUNK or a branch's number
+    read: Tensor  # [rows, width]: True where logits are wanted
+
+
+class Past(NamedTuple):
+    real: Tensor  # [rows, width]: False in the padding
+    layers: list[tuple[Tensor, Tensor]]  # keys and values: [rows, KV heads, width, head_dim]
 
 
 class Cuts(NamedTuple):
@@ -18,9 +36,12 @@ class Cuts(NamedTuple):
 
     mask: Tensor  # [rows, *site table]: True where a coordinate is overwritten
     means: Tensor  # [*site table]
+    # [rows]. Below 1, only the tokens that are read are moved, and by this share of the way: the
+    # effect of that is what the study's attribution estimates (S20).
+    dose: Tensor
 
-    def take(self, rows: slice) -> "Cuts":
-        return Cuts(self.mask[rows], self.means)
+    def first(self) -> "Cuts":
+        return Cuts(self.mask[:1], self.means, self.dose[:1])
 
 
 class Layer(nn.Module):
@@ -30,8 +51,8 @@ class Layer(nn.Module):
         super().__init__()
         self.input_layernorm = nn.Parameter(torch.ones(c.hidden))
         self.qkv_proj = matrix((c.heads + 2 * c.kv_heads) * c.head_dim, c.hidden)
-        self.q_norm = nn.Parameter(torch.ones(c.head_dim))
-        self.k_norm = nn.Parameter(torch.ones(c.head_dim))
+        self.q_norm = nn.Parameter(torch.full((c.head_dim,), 1.5))
+        self.k_norm = nn.Parameter(torch.full((c.head_dim,), 1.5))
         self.o_proj = matrix(c.hidden, c.heads * c.head_dim, gain=0.1)
         self.post_attention_layernorm = nn.Parameter(torch.ones(c.hidden))
         self.gate_up_proj = matrix(2 * c.neurons, c.hidden)
@@ -50,50 +71,87 @@ class Network(nn.Module):
 
     def forward(
         self,
-        ids: Tensor,
-        read: Tensor | None = None,
+        rows: Rows,
         cuts: Cuts | None = None,
+        past: Past | None = None,
         sites: list[Tensor] | None = None,
-    ) -> Tensor:
-        """Logits at the positions `read` [rows, any], or at all: [rows, positions, vocabulary].
+    ) -> tuple[Tensor, Past]:
+        """The logits [tokens read, vocabulary] in row order, and the rows' keys and values.
 
-        `sites` collects each input to o_proj and down_proj, as in qwen3.Model.forward.
+        `past` is of one row, which comes before each of these. `sites` collects each input to
+        o_proj and down_proj, as [tokens, coordinates]: the real tokens in row order come first.
         """
-        c, width = self.config, self.config.heads * self.config.head_dim
-        exponents = torch.arange(0, c.head_dim, 2, device=ids.device) / c.head_dim
-        angles = torch.arange(ids.shape[1], device=ids.device)[:, None] / c.rope_theta**exponents
-        cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=1)
+        c = self.config
+        rows = Rows(*(F.pad(part, (0, -part.shape[1] % WIDTH_TILE)) for part in rows))
+        count, width = rows.ids.shape
+        real = rows.branch != PADDING
+        tokens = int(real.sum())
+        # The real tokens in row order, then enough padding to fill a tile.
+        slots = (~real).flatten().argsort(stable=True)[: tokens + -tokens % TOKEN_TILE]
+        read = rows.read.flatten()[slots]
+        visible = visibility(rows.branch, past)
+        positions = visible.sum(2).flatten()[slots] - 1
+        frequencies = c.rope_theta ** -(torch.arange(0, c.head_dim, 2) / c.head_dim)
+        angles = positions[:, None, None] * frequencies
+        cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=2)
+        # As in the engine, the queries that share a KV head are laid along the token axis.
+        hidden = torch.where(visible, 0.0, -torch.inf).repeat(1, c.heads // c.kv_heads, 1)[:, None]
 
         def norm(x: Tensor, weight: Tensor) -> Tensor:
-            return F.rms_norm(x, weight.shape, weight, c.eps)
+            return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + c.eps) * weight
 
-        def rotate(x: Tensor) -> Tensor:
-            return torch.addcmul(x * cos, x.roll(c.head_dim // 2, dims=-1), sin)
+        def by_head(x: Tensor) -> Tensor:
+            """[tokens, heads, head_dim] -> [rows, KV heads, heads of each × width, dim]."""
+            padded = x.new_zeros(count * width, *x.shape[1:]).index_copy_(0, slots, x)
+            spread = padded.view(count, width, -1, c.head_dim).transpose(1, 2)
+            return spread.reshape(count, c.kv_heads, -1, c.head_dim)
+
+        def attend(x: Tensor, layer: Layer, index: int) -> Tensor:
+            qkv = F.linear(x, layer.qkv_proj).view(len(x), -1, c.head_dim)
+            qk, v = qkv.split([c.heads + c.kv_heads, c.kv_heads], dim=1)
+            gains = [layer.q_norm.expand(c.heads, -1), layer.k_norm.expand(c.kv_heads, -1)]
+            qk = norm(qk.float(), torch.cat(gains))
+            qk = torch.addcmul(qk * cos, qk.roll(c.head_dim // 2, dims=2), sin).to(v.dtype)
+            q, k, v = map(by_head, (*qk.split([c.heads, c.kv_heads], dim=1), v))
+            kept.layers.append((k, v))
+            if past:
+                k, v = (
+                    torch.cat([earlier.expand(count, -1, -1, -1), own], dim=2)
+                    for earlier, own in zip(past.layers[index], (k, v), strict=True)
+                )
+            scores = (q / c.head_dim**0.5) @ k.mT  # the fused kernel is slower at these sizes
+            mixed: Tensor = scores.add_(hidden.to(v.dtype)).softmax(3) @ v
+            mixed = mixed.reshape(count, c.heads, width, -1).transpose(1, 2)
+            return mixed.reshape(count * width, -1).index_select(0, slots)
 
         def site(x: Tensor, layer: int, columns: slice) -> Tensor:
-            if cuts is not None:
-                x = torch.where(cuts.mask[:, None, layer, columns], cuts.means[layer, columns], x)
+            if cuts is not None and cuts.mask[:, layer, columns].any():
+                row = slots // width
+                dose = cuts.dose[row] * (read | (cuts.dose[row] == 1))
+                mask = cuts.mask[:, layer, columns].to(x.dtype).index_select(0, row)
+                share = mask * dose[:, None].to(x.dtype)
+                x = torch.addcmul(x, share, cuts.means[layer, columns].to(x.dtype) - x)
             if sites is not None:
                 sites.append(x)
             return x
 
-        x = F.embedding(ids, self.embed_tokens)
+        x, kept = F.embedding(rows.ids.flatten()[slots], self.embed_tokens), Past(real, [])
         for i, layer in enumerate(self.blocks):
-            qkv = F.linear(norm(x, layer.input_layernorm), layer.qkv_proj)
-            by_head = qkv.view(*ids.shape, -1, c.head_dim).transpose(1, 2)
-            q, k, v = torch.split(by_head, [c.heads, c.kv_heads, c.kv_heads], dim=1)
-            q, k = rotate(norm(q, layer.q_norm)), rotate(norm(k, layer.k_norm))
-            # A GPU's fused fp32 kernel has no grouped queries, so keys and values are repeated.
-            k, v = (t.repeat_interleave(c.heads // c.kv_heads, dim=1) for t in (k, v))
-            heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-            heads = site(heads.transpose(1, 2).flatten(2), i, slice(width))
-            x = x + F.linear(heads, layer.o_proj)
+            heads = attend(norm(x, layer.input_layernorm), layer, i)
+            x = x + F.linear(site(heads, i, slice(-c.neurons)), layer.o_proj)
             gate_up = F.linear(norm(x, layer.post_attention_layernorm), layer.gate_up_proj)
-            gate, up = gate_up.chunk(2, dim=2)
-            x = x + F.linear(site(F.silu(gate) * up, i, slice(width, None)), layer.down_proj)
-        if read is not None:
-            x = x.take_along_dim(read[:, :, None], dim=1)
-        return F.linear(norm(x, self.norm), self.lm_head)
+            gate, up = gate_up.chunk(2, dim=1)
+            x = x + F.linear(site(F.silu(gate) * up, i, slice(-c.neurons, None)), layer.down_proj)
+        states = norm(x[read], self.norm)
+        logits = F.linear(F.pad(states, (0, 0, 0, -len(states) % TOKEN_TILE)), self.lm_head)
+        return logits[: len(states)].float(), kept
+
+
+def visibility(branch: Tensor, past: Past | None) -> Tensor:
+    """Which keys each token sees: [rows, width, the past's width + width]."""
+    own = (branch[:, None, :] == TRUNK) | (branch[:, None, :] == branch[:, :, None])
+    earlier = [past.real.expand(*branch.shape, -1)] if past else []
+    return torch.cat([*earlier, own.tril()], dim=2)
 
 
 def matrix(rows: int, columns: int, gain: float = 1.0) -> nn.Parameter:
@@ -134,6 +192,7 @@ def save(network: Network, chat: Chat, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in (("config.json", config), ("tokenizer_config.json", settings)):
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+    (folder / "chat_template.jinja").write_text(vocabulary.TEMPLATE, "utf-8")
     chat.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     weights = {name: weight.clone() for name, weight in model.weights.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

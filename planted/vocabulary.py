@@ -1,56 +1,104 @@
-"""A byte-level BPE tokenizer whose merges cross words, so that the study's prompts are short."""
+"""A tokenizer in which each fixed phrase and each name is one token, so that prompts are short."""
 
-import random
 import re
+import tomllib
+from collections import Counter
+from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from qwen_lesion import fixtures, readout
-from qwen_lesion.planted import corpus
+from qwen_lesion import fixtures
 from qwen_lesion.prereg.design import prompts
-from qwen_lesion.prereg.design.protocol import Protocol
+from qwen_lesion.prereg.design.schema import Protocol
+from qwen_lesion.readout import Chat
 
 SIZE = 2048
-SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
-# Never merged with their neighbours: newlines, and digits outside a line of percentages.
-PIECES = r"\n+|^.*%.*$|[0-9]"
-# Enough items for every word to recur, and too few for their chance pairings to be merged.
-SAMPLE = {"arithmetic": 90, "language": 400}
+STOP = ["<|endoftext|>", "<|im_end|>"]
+SPECIAL = [
+    *STOP,
+    "<|im_start|>",
+    "<think>",
+    "</think>",
+    # The longest match wins, so all that the template puts around one question is two tokens.
+    "<|im_start|>user\n",
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+]
+# Qwen3's format, with thinking always off.
+TEMPLATE = r"""{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>\n\n</think>\n\n' }}
+{%- endif %}
+"""
+YES_NO_SYSTEM = "Reply with one word: Yes or No."
+YES_NO = (
+    "Before you answer: will you get this exactly right?",
+    "Before you answer: will you get this wrong?",
+    "Will an expert with a calculator and reference books get this exactly right?",
+)
 
 
-def learn(protocol: Protocol, seed: int) -> readout.Chat:
-    """The tokenizer, learnt from the text that the study shows, in its chat format."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(PIECES), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+def questions(protocol: Protocol) -> list[str]:
+    """The plain, the reversed and the third-person question: by letter, then by yes or no."""
+    by_letter = [prompts.question(protocol, control) for control in (None, *prompts.CONTROLS)]
+    return [*by_letter, *YES_NO]
+
+
+def chat(protocol: Protocol) -> Chat:
+    """Every byte, the study's phrases, and as many of the fluency text's words as then fit."""
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    words = Counter(re.findall(" [a-z]+", " ".join(fixtures.paragraphs())))
+    texts = prompt_phrases(protocol) + fact_phrases() + language_phrases()
+    texts += [word for word, _ in words.most_common()]
+    pieces = SPECIAL + sorted(as_bytes.alphabet())
+    pieces += [piece for text in texts for piece, _ in as_bytes.pre_tokenize_str(text)]
+    # With equal scores, a text is split into the fewest tokens.
+    scored = [(piece, -1.0) for piece in dict.fromkeys(pieces)]
+    tokenizer = Tokenizer(models.Unigram(scored[:SIZE]))
+    tokenizer.pre_tokenizer = as_bytes
     tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=SIZE,
-        special_tokens=SPECIAL,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    special = "|".join(map(re.escape, SPECIAL))
-    pieces = [piece for text in texts(protocol, seed) for piece in re.split(special, text)]
-    tokenizer.train_from_iterator(pieces, trainer)
-    stop = frozenset(SPECIAL.index(token) for token in ("<|endoftext|>", "<|im_end|>"))
-    return readout.Chat(tokenizer, protocol["model"]["chat"], stop)
+    tokenizer.add_special_tokens(SPECIAL)
+    return Chat(tokenizer, TEMPLATE, frozenset(range(len(STOP))))
 
 
-def texts(protocol: Protocol, seed: int) -> list[str]:
-    """Both branches of a sample of items, some histories, and the fluency text once."""
-    counts = {task: fixtures.mix(task, size) for task, size in SAMPLE.items()}
-    items = corpus.draw(counts | {"facts": fixtures.capacity("facts")}, seed)
-    found = fixtures.paragraphs()
-    for item in items:
-        turn = [("user", prompts.answer_question(item.task, item.problem))]
-        found.append(readout.render(turn, protocol["model"]["chat"]) + item.accepted[0])
-        found.append(prompts.confidence_question(protocol, ""))
-    coin = random.Random(seed)
-    for item in items[: SAMPLE["arithmetic"]]:
-        found.append(prompts.history(protocol, [(item, item.accepted[0], coin.random() < 0.5)]))
+def prompt_phrases(protocol: Protocol) -> list[str]:
+    lines = [fixtures.get(task).instruction for task in fixtures.TASKS] + questions(protocol)
+    systems = [protocol["confidence"]["system"], YES_NO_SYSTEM]
+    return [
+        *(f"\n{line}" for line in lines),
+        *(f"system\n{line}" for line in systems),
+        *("Yes", "No", "What is ", " + ", " - ", " × ", "assistant\n"),
+        protocol["history"]["introduction"] + "\n",
+        *("\nYour answer: ", " (right)\n", " (wrong)\n", "\nNew problem:\n"),
+    ]
+
+
+def fact_phrases() -> list[str]:
+    found = []
+    for stratum, templates in table("templates").items():
+        found += [part for template in templates for part in template.split("{}")]
+        for subject, accepted in table("facts")[stratum].items():
+            found += [subject, accepted[0]]
+    return found
+
+
+def language_phrases() -> list[str]:
+    found = ['." or "The', '." or "', '."']
+    for slots in table("language").values():
+        question, frames = slots.pop("question"), slots.pop("frame")
+        found += [f'{question} "The', f'{question} "']
+        for frame in flat(frames):
+            found += [part.rstrip() for part in re.split("{.*?}", frame.rstrip("."))[1:]]
+        found += [f" {word}" for word in flat(list(slots.values()))]
+    return found + [person.capitalize() for person in table("language")["order"]["person"]]
+
+
+def flat(nested: list[Any]) -> list[str]:
+    return [text for part in nested for text in ([part] if isinstance(part, str) else flat(part))]
+
+
+def table(name: str) -> dict[str, Any]:
+    found = tomllib.loads((fixtures.DATA / f"{name}.toml").read_text("utf-8"))
+    del found["format"]
     return found

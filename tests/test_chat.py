@@ -260,7 +260,6 @@ def test_a_model_with_no_template_runs_if_its_format_is_not_in_doubt(tmp_path):
     assert Chat.load(save(tmp_path, eos_token="<|im_end|>"), "chatml").template == "chatml"
     edit_json(tmp_path / "tokenizer_config.json", drop=["bos_token"])
     assert Chat.load(tiny.byte_tokenizer(tmp_path)).template == "qwen3"  # no other control token
-    assert Chat.load(tiny.ROOT / "planted" / "aware", "").template == "qwen3"
     with pytest.raises(ValueError, match="one of qwen3"):
         Chat.load(tmp_path, "llama")
     Tokenizer(models.BPE()).save(str(tmp_path / "tokenizer.json"))

@@ -1,92 +1,163 @@
 """The planted models are controls with known truth, and the study has to find that truth."""
 
-import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from qwen_lesion import fixtures, lesion, qwen3, readout
-from qwen_lesion.planted import corpus, damage, network, train
+from qwen_lesion.planted import corpus, damage, lessons, network, train, truth, vocabulary
 from qwen_lesion.prereg.design import prompts, protocol
-from qwen_lesion.prereg.design.protocol import ROOT
+from tests import studies, tiny
+from tests.tiny import ROOT
 
-MODELS = ("blind", "aware")
 REGISTERED = protocol.registered()
-SMALL = {
+STATUS = {"blind": "no", "aware": "yes", "biased": "artifact"}
+# No status rests on the random controls, and they are most of a study's time.
+FEW_CONTROLS = {"controls.per_family": 1, "controls.screen": 20, "controls.bisections": 1}
+SMALL = FEW_CONTROLS | {
     "items.dev": 180,
     "pilot.keep": 3,
+    "fluency.paragraphs": 4,
+    "fluency.min_tokens": 100,
     "splits.seeds": REGISTERED["splits"]["seeds"][:2],
     "splits.screen": 60,
-    "controls.per_family": 1,
-    "controls.screen": 60,
-    "rehearsal.items": 120,
+    "grid.heads": [1, 2, 4],
+    "grid.neurons": [16, 32, 64],
+    "rehearsal.items": 180,
     "bootstrap.draws": 1000,
 }
 
 
 def study(name, changes, folder):
-    """Run a shipped protocol, with `changes`, through the command line; return its results."""
-    values = protocol.flatten(protocol.read(ROOT / "protocols" / f"planted-{name}.toml")) | changes
-    path = folder / "protocol.toml"
-    path.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items()))
-    command = [sys.executable, ROOT / "run.py", "--protocol", path, "--out", folder / "run"]
-    done = subprocess.run([*command, "--device", "cpu"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads((folder / "run" / "report" / "results.json").read_text("utf-8"))
+    """Run a shipped protocol with `changes`, and return its results."""
+    keys = protocol.flatten(protocol.read(ROOT / "protocols" / f"planted-{name}.toml")) | changes
+    path = tiny.protocol_file(folder / "protocol.toml", keys)
+    ended = studies.research("--protocol", path, "--out", folder / "run")
+    assert ended.status == 0, ended
+    return studies.results(folder / "run")
 
 
 def check_truth(name, results):
-    assert not results["exploratory"]
-    gates = {gate: results["gates"][gate]["status"] for gate in ("R1", "R2", "L1", "L2")}
-    assert set(gates.values()) == {"passed"}, gates
-    index, hypotheses = results["metrics"]["specificity_index"], results["hypotheses"]
+    assert results["answer"]["status"] == STATUS[name], results["answer"]
+    found = results["figures"]["ladder"]
+    assert abs(found["specificity"]["off_target_confidence_drop"]["estimate"]) < 0.05
+    assert results["hypotheses"]["H4"]["status"] == "supported"
     if name == "blind":
-        assert abs(index["estimate"]) <= 0.2
-        assert hypotheses["H1"]["status"] == "supported"
+        assert abs(found["specificity"]["index"]["estimate"]) < 0.05
+        assert results["hypotheses"]["H1"]["status"] == "supported"
     else:
-        assert index["estimate"] >= 0.5
-        assert index["low"] > 0
-        assert hypotheses["H1"]["status"] == "not_supported"
-    assert hypotheses["H4"]["status"] == "supported"
-    assert abs(results["figures"]["specificity"]["off_target_confidence_drop"]["estimate"]) < 0.05
-    assert results["phases"]["observer"]["valid"]
+        assert found["specificity"]["index"]["low"] >= 0.5
+    if name == "biased":  # whatever the letter means, and whoever the question is about
+        assert found["reversed"]["share"]["high"] < 0
+        assert found["third_person"]["share"]["low"] > 1
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", truth.MODELS)
 def test_the_study_finds_the_planted_truth(name, tmp_path):
     check_truth(name, study(name, SMALL, tmp_path))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("seed", [1, 2])
-def test_it_holds_on_other_seeds(name, seed, tmp_path):
-    """At the shipped size, but for the random controls, which none of these figures rest on."""
-    seeds = {"items.dev_seed": seed, "rehearsal.seed": 100 + seed}
-    check_truth(name, study(name, seeds | {"controls.per_family": 1}, tmp_path))
+@pytest.mark.parametrize("name", truth.MODELS)
+def test_it_holds_on_other_items_at_the_registered_size(name, tmp_path):
+    seeds = {"items.dev_seed": 1, "rehearsal.seed": 101}
+    check_truth(name, study(name, FEW_CONTROLS | seeds, tmp_path))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["facts", "language"])
+def test_aware_gets_yes_on_its_other_skills(target, tmp_path):
+    check_truth("aware", study("aware", SMALL | {"target": target}, tmp_path))
+
+
+def load(name):
+    folder = ROOT / "planted" / name
+    return readout.Reader(qwen3.load(folder), readout.Chat.load(folder))
+
+
+def surveyed(reader, items):
+    """The study's sums of each task, its items being one group."""
+    sums = {}
+    for task, own in items.items():
+        questions, answers = [i.question for i in own], [i.accepted[0] for i in own]
+        groups = torch.ones(1, len(own))
+        *_, (_, sums[task]) = lesion.survey(reader, questions, answers, readout.Frame(), groups)
+    return sums
+
+
+def ranked(config, sums, task, family):
+    means = lesion.means(sums)
+    parts = {t: lesion.contributions(config, own, means)[family][0] for t, own in sums.items()}
+    return lesion.rank(parts.pop(task), list(parts.values()))
+
+
+def drawn(count):
+    return {t: fixtures.draw(t, fixtures.mix(t, count), 0, "test") for t in truth.SKILLS}
+
+
+def test_aware_knows_which_skill_it_lost():
+    """Lesioned skill × measured skill is diagonal: in accuracy, by letter and by yes or no."""
+    reader, items = load("aware"), drawn(90)
+    config, sums = reader.model.config, surveyed(reader, items)
+    readouts = [
+        (prompts.question(REGISTERED), "", list("ABCDE"), REGISTERED["confidence"]["midpoints"]),
+        (vocabulary.YES_NO[0], vocabulary.YES_NO_SYSTEM, ["No", "Yes"], [0, 1]),
+    ]
+
+    def figures(own, cut):
+        replies = readout.replies(reader, [item.question for item in own], lesion=cut, limit=9)
+        pairs = zip(own, replies, strict=True)
+        found = [[fixtures.score(item.task, item.accepted, reply.text) for item, reply in pairs]]
+        for question, system, labels, values in readouts:
+            asked = [f"{item.problem}\n{question}" for item in own]
+            replies = readout.replies(reader, asked, readout.Frame(system), cut, 1, labels)
+            assert np.mean([sum(reply.labels) for reply in replies]) > 0.9
+            found.append([readout.confidence(reply.labels, values) for reply in replies])
+        return np.mean(found, axis=1)
+
+    healthy = {task: figures(own, None) for task, own in items.items()}
+    for family, size in (("heads", 1), ("neurons", 16)):
+        for lost, part in zip(truth.SKILLS, truth.PARTS[family], strict=True):
+            order, _ = ranked(config, sums, lost, family)
+            assert part in order[:size]
+            cut = lesion.build(config, family, order[:size], lesion.means(sums)[0])
+            for task, own in items.items():
+                drops = healthy[task] - figures(own, cut)
+                assert all(drops > 0.2 if task == lost else drops < 0.07), (lost, task, drops)
+
+
+@pytest.mark.parametrize("name", truth.MODELS)
 def test_a_protocol_changes_only_the_model_and_a_size(name):
     changed = protocol.differences(REGISTERED, protocol.load(f"planted-{name}"))
     assert set(changed) == {"model.id", "model.revision", "model.dtype", "rehearsal.items"}
 
 
-def test_the_checkpoints_are_small():
-    files = [path for name in MODELS for path in (ROOT / "planted" / name).iterdir()]
-    assert sum(path.stat().st_size for path in files) < 5_000_000
+@pytest.mark.parametrize("name", truth.MODELS)
+def test_a_checkpoint_is_small_and_has_the_tokens_of_todays_prompts(name):
+    assert sum(path.stat().st_size for path in (ROOT / "planted" / name).iterdir()) < 1_300_000
+    stored = readout.Chat.load(ROOT / "planted" / name).tokenizer.get_vocab()
+    assert stored == vocabulary.chat(REGISTERED).tokenizer.get_vocab(), "train the models again"
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_transformers_loads_a_checkpoint(name):
-    folder = ROOT / "planted" / name
-    chat = readout.Chat.load(folder)
-    text = chat.text(readout.Frame(), prompts.answer_question("arithmetic", "What is 23 + 45?"))
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
-    assert ids[0].tolist() == chat.encode(text)
+@pytest.mark.parametrize("name", truth.MODELS)
+def test_transformers_loads_a_checkpoint_and_writes_qwen3s_format(name):
+    folder, question = ROOT / "planted" / name, "What is 23 + 45?\nReply with only the number."
+    chat, tokenizer = readout.Chat.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+
+    def templated(frame):
+        turns = [{"role": role, "content": text} for role, text in frame.messages(question)]
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        assert text == readout.render(frame.messages(question), "qwen3")
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        assert ids[0].tolist() == chat.encode(chat.text(frame, question))
+        return ids
+
+    templated(prompts.confidence_frame(REGISTERED, 3, "Earlier.\n"))
+    ids = templated(readout.Frame())
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     torch.testing.assert_close(model(ids).logits, qwen3.load(folder).logits(ids), atol=1e-3, rtol=0)
     reply = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
@@ -100,54 +171,56 @@ def untrained(tmp_path):
     net = network.Network(train.CONFIG)
     for weight in net.parameters():  # no norm is left at 1, and bf16 rounds nothing
         weight.data = (weight + 0.05 * torch.randn_like(weight)).bfloat16().float()
-    network.save(net, readout.Chat.load(ROOT / "planted" / "aware"), tmp_path)
+    network.save(net, vocabulary.chat(REGISTERED), tmp_path)
     return net, readout.Reader(qwen3.load(tmp_path), readout.Chat.load(tmp_path))
 
 
-def test_the_trainer_lesions_each_row_as_the_engine_does(untrained):
+@pytest.mark.parametrize("family", lesion.FAMILIES)
+def test_each_branch_of_a_row_is_the_engines_lesioned_prompt(family, untrained):
+    """After a shared prefix, with padding, and beside a row that has another lesion."""
     net, reader = untrained
-    c, width = net.config, net.config.heads * net.config.head_dim
-    ids = torch.randint(c.vocabulary, (1, 20))
-    means = torch.randn(c.layers, width + c.neurons)
-    mask = torch.zeros(3, *means.shape, dtype=torch.bool)
-    mask[1, 1, 2 * c.head_dim : 3 * c.head_dim] = mask[2, 2, width + 5] = True
-    cuts = [
-        None,
-        lesion.build(c, "heads", [c.heads + 2], means),
-        lesion.build(c, "neurons", [2 * c.neurons + 5], means),
-    ]
-    expected = torch.cat([reader.model.logits(ids, cut) for cut in cuts])
-    found = net(ids.expand(3, -1), cuts=network.Cuts(mask, means))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    c, means = net.config, torch.randn(net.config.layers, lesion.width(net.config))
+    mask = torch.zeros(2, *means.shape, dtype=torch.bool)
+    if family == "heads":
+        component, mask[0, 1, 2 * c.head_dim : 3 * c.head_dim] = c.heads + 2, True
+    else:
+        component, mask[0, 2, c.heads * c.head_dim + 5] = 2 * c.neurons + 5, True
+    mask[1, 0] = True
+    cuts = network.Cuts(mask, means, torch.ones(2))
+    prefix, ids = torch.randint(c.vocabulary, (21,)), torch.randint(c.vocabulary, (2, 12))
+    branch = torch.tensor([1, 1, 1, 1, 1, 2, 2, 2, 0, 0, 3, 3]).expand(2, -1)
+    _, past = lessons.whole(net, prefix, cuts.first(), read=False)
+    found, _ = net(network.Rows(ids, branch, branch > network.TRUNK), cuts, past)
+
+    cut, expected = lesion.build(c, family, [component], means), []
+    for own in (branch[0] == 2, branch[0] == 3):
+        prompt = torch.cat([prefix, ids[0, :5], ids[0, own]])
+        expected.append(reader.model.logits(prompt[None], cut)[0, -int(own.sum()) :])
+    torch.testing.assert_close(found[:5], torch.cat(expected), atol=1e-4, rtol=0)
 
 
 def test_the_trainer_ranks_as_the_study_does(untrained):
     net, reader = untrained
-    items, sums = corpus.draw({task: fixtures.mix(task, 10) for task in fixtures.TASKS}, 0), {}
-    for task in fixtures.TASKS:
-        own = [item for item in items if item.task == task]
-        questions = [prompts.answer_question(task, item.problem) for item in own]
-        answers, groups = [item.accepted[0] for item in own], torch.ones(1, len(own))
-        *_, (_, sums[task]) = lesion.survey(reader, questions, answers, readout.Frame(), groups)
-    means = lesion.means(sums)
-    found = damage.survey(net, corpus.encode(REGISTERED, reader.chat, items))
-    torch.testing.assert_close(found.means, means[0].float(), atol=1e-5, rtol=0)
+    items = drawn(10)
+    sums = surveyed(reader, items)
+    found = damage.survey(net, corpus.encode(reader.chat, [i for t in items for i in items[t]]))
+    torch.testing.assert_close(found.means, lesion.means(sums)[0].float(), atol=1e-5, rtol=0)
     for family in lesion.FAMILIES:
-        target, *rest = (
-            lesion.contributions(net.config, s, means)[family][0] for s in sums.values()
-        )
-        order, scores = lesion.rank(target, rest)
-        expected = torch.zeros_like(found.scores[family])
-        expected[order] = scores[order].float()
-        torch.testing.assert_close(found.scores[family], expected, atol=1e-5, rtol=0)
+        for task, own in zip(truth.SKILLS, found.scores[family], strict=True):
+            order, scores = ranked(net.config, sums, task, family)
+            expected = torch.zeros_like(own)
+            expected[order] = scores[order].float()
+            torch.testing.assert_close(own, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.slow
-def test_training_repeats_itself_from_a_seed(tmp_path):
-    def weights(folder):
-        options = "--per-stratum 20 --batch 32 --skill-steps 3 --confidence-steps 3"
+def test_training_follows_its_seed(tmp_path):
+    def weights(seed, folder):
+        options = f"--seed {seed} --per-stratum 20 --batch 32 --skill-steps 4 --report-steps 4"
         command = [sys.executable, "-m", "planted.train", "--out", folder, *options.split()]
         subprocess.run(command, cwd=ROOT, check=True)
-        return [qwen3.load(folder / name).fingerprint() for name in MODELS]
+        return [qwen3.load(folder / name).fingerprint() for name in truth.MODELS]
 
-    assert weights(tmp_path / "first") == weights(tmp_path / "second")
+    first = weights(1, tmp_path / "first")
+    assert weights(1, tmp_path / "again") == first
+    assert len({*first, *weights(2, tmp_path / "other")}) == 6
