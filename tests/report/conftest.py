@@ -67,7 +67,7 @@ def stop_at(own_run):
         part = replace(checked.study, results=kept)
         restated = results.restate(part, bundle.seal, bundle.code, bundle.sha256)
         execution = pages.stored(own_run / "report")["execution"]
-        found = results.build(restated, "development", results.unevaluated(gate), execution)
+        found = results.build(restated, part, "development", results.unevaluated(gate), execution)
         return copy.deepcopy(found)
 
     return at
@@ -84,15 +84,18 @@ def evaluated(finished):
             "lesions": [{"family": "heads", "components": [k]} for k in range(members)],
             "second_family": [{"family": "neurons", "components": [1, 81]}] * bool(second),
         }
-        found["phases"]["controls"]["controls"] = [
-            control | {"matched": bool(matched)}
-            for control in found["phases"]["controls"]["controls"]
-            for matched in evidence.sample.matched.get(f"random_{control['cut']['family']}", [])
+        controls = found["phases"]["controls"]
+        alike = {f"random_{one['cut']['family']}": one for one in controls["controls"]}
+        controls["controls"] = [
+            alike[family] | {"matched": bool(matched)}
+            for family, flags in evidence.sample.matched.items()
+            for matched in flags
         ]
         if failed:
             found["gates"][failed]["status"], found["exploratory"] = "failed", True
         found |= analysis.analyse(evidence, second, found["protocol"], failed)
-        return results.build(found, kind, found, found["execution"])
+        headline = analysis.headline(found["answer"], kind, found["exploratory"])
+        return found | {"kind": kind, "headline": headline}
 
     return make
 

@@ -1,7 +1,8 @@
 """Results that version 0.1 stored open whole, keep their estimates, and are given no answer."""
 
-import copy
+import json
 import re
+import tarfile
 
 import pytest
 
@@ -9,6 +10,7 @@ from qwen_lesion.prereg.conclude.table import with_width
 from qwen_lesion.report import files, migration, study
 from qwen_lesion.report.result import Result
 from qwen_lesion.report.words import TOO_FEW
+from tests import tiny
 from tests.report import pages
 from tests.report.pages import PUBLISHED, digits, line, screen, text
 
@@ -24,10 +26,10 @@ def estimates(tree, path=()):
 
 
 def passed(kind):
-    """What that version would have stored, had the same figures followed five passed gates."""
-    data = pages.stored(PUBLISHED / QUICK) | {"exploratory": False, "kind": kind}
-    data["gates"]["R2"]["status"] = "passed"
-    return data
+    """A planted study's result after five passed gates, as that version wrote it."""
+    name = {"rehearsal": "finished/report/results.json", "sealed": "sealed/results.json"}[kind]
+    with tarfile.open(tiny.ROOT / "tests" / "released" / "format1.tar.xz") as tar:
+        return json.load(tar.extractfile(name))
 
 
 @pytest.mark.parametrize("name", [STOP, ONE_LESION, QUICK])
@@ -86,14 +88,15 @@ def test_after_passed_gates_the_registered_verdicts_stand_and_no_answer_is_made_
     first = screen(text(found))
     assert "no answer" in found.data["headline"]
     assert "has no ladder" in found.data["headline"]
-    assert line(first, "| H1").endswith("| **supported** |")
-    assert line(first, "| H3").endswith("| **not supported** on too few answers |")
+    for name, own in data["hypotheses"].items():
+        assert f"| **{own['status'].replace('_', ' ')}**" in line(first, f"| {name}")
+    assert f"| Awareness margin | {TOO_FEW} |" in first
 
 
 def test_a_lesion_that_cost_nothing_gets_no_verdict_and_no_index():
-    data = copy.deepcopy(passed("sealed"))
+    data = passed("sealed")
     data["figures"]["specificity"]["target_accuracy_drop"] |= {"estimate": 0.0, "low": -0.1}
     found = migration.upgrade(data)
     assert {own["status"] for own in found["hypotheses"].values()} == {"not_estimable"}
     assert found["metrics"]["specificity_index"] is None
-    assert digits(data["metrics"]["specificity_index"]) not in text(Result(found))
+    assert "| Specificity index | not estimable |" in screen(text(Result(found)))
