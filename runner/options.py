@@ -1,6 +1,6 @@
 """From the command line to a run's state, which remembers it and never changes its study."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -74,39 +74,45 @@ def remembered(old: RunFolder | None, request: Request) -> Options:
 def choose(request: Request, old: RunFolder | None, options: Options) -> tuple[Plan, Location]:
     """S2: the protocol with the overrides in it, its dtype chosen and its revision pinned."""
     plan, model = named(request, old)
-    chosen: Model = plan.protocol["model"] | {"id": model.id, "revision": model.revision}
-    chosen["dtype"] = options["dtype"] or chosen["dtype"]
-    had = old.state["protocol"]["model"] if old else None
-    if had and model.id == had["id"] and not model.is_pinned:
-        model = replace(model, revision=had["revision"])  # a branch is pinned once
-    if old and had and old.begun and isinstance(model.source, Path):  # its files will tell
-        chosen["id"], chosen["revision"] = had["id"], had["revision"]
-    elif old and had and old.begun and model.id != had["id"]:
-        raise another_model(old, model)
-    else:
-        chosen["revision"] = (model := model.pinned()).revision
-    if chosen["dtype"] == "auto":
-        chosen["dtype"] = (
-            had["dtype"] if had else machine.best_dtype(machine.device(options["device"]))
-        )
+    model, wanted = pinned(model, old), plan.protocol["model"]
+    name, revision, dtype = model.id, model.revision, options["dtype"] or wanted["dtype"]
+    if old:
+        had = old.state["protocol"]["model"]
+        dtype = had["dtype"] if dtype == "auto" else dtype
+        if old.begun and isinstance(model.source, Path):  # it may be a copy: its files will tell
+            name, revision = had["id"], had["revision"]
+    elif dtype == "auto":
+        dtype = machine.best_dtype(machine.device(options["device"]))
+    chosen: Model = wanted | {"id": name, "revision": revision, "dtype": dtype}
     return Plan(plan.protocol | {"model": chosen}, plan.files), model
 
 
 def named(request: Request, old: RunFolder | None) -> tuple[Plan, Location]:
     """The protocol and the model that a command line names, or else those of its folder."""
     if old and request.resumes:
-        plan, beside = Plan(current(old), old.plan.files if old.format == FORMAT else {}), None
+        plan = Plan(current(old), old.plan.files if old.format == FORMAT else {})
+        beside, names_model = None, False
     else:
-        path = protocol.locate(request.protocol)
-        written = protocol.read(path)
+        written = protocol.read(path := protocol.locate(request.protocol))
         plan, beside = Plan.gather(protocol.resolve(written), path.parent), path.parent
-        if old and request.out and "model.id" not in protocol.flatten(written):
-            beside = None
+        names_model = request.out is None or "model.id" in protocol.flatten(written)
+    wanted = plan.protocol["model"]
     if request.model:
-        return plan, location.find(request.model, plan.protocol["model"])
-    if old and beside is None:
+        return plan, location.find(request.model, wanted)
+    if old and not names_model:
         return plan, location.recorded(old.state["protocol"]["model"], old.state["model_folder"])
-    return plan, location.find(plan.protocol["model"]["id"], plan.protocol["model"], beside)
+    return plan, location.find(wanted["id"], wanted, beside)
+
+
+def pinned(model: Location, old: RunFolder | None) -> Location:
+    """A branch is pinned once. The hub is not asked about a model that the run cannot take."""
+    if old and isinstance(model.source, str):
+        had = old.state["protocol"]["model"]
+        if model.id == had["id"] and not model.is_pinned:
+            return Location(model.source, had["revision"])
+        if model.id != had["id"] and old.begun:
+            raise another_model(old, model)
+    return model.pinned()
 
 
 def current(run: RunFolder) -> Protocol:

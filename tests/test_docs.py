@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.gl
 def test_a_programs_page_has_all_its_options(program, page, capsys):
     with pytest.raises(SystemExit):
         program.main(["--help"])
-    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
+    options = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
     text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
     assert len(options) > 10 and options <= set(re.findall(r"--[a-z-]+", text))
 

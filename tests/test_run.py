@@ -105,14 +105,20 @@ def test_each_gate_can_stop_the_study(tmp_path, gate, change):
     assert not (tmp_path / "l2").exists() and not (tmp_path / "freeze" / "rehearsal.jsonl").exists()
 
 
-def test_keep_going_is_exploratory_and_can_only_be_rehearsed(stopped, model_folder, tmp_path):
-    folder, home = copy_of(stopped, tmp_path), tmp_path / "home"
-    (folder / "report" / "report.md").write_text("as it was drawn")
+def test_keep_going_is_exploratory_and_can_only_be_rehearsed(tmp_path):
+    folder, home = tmp_path / "run", tmp_path / "home"
+    model_folder = copy_of(tiny.ROOT / "planted" / "aware", tmp_path, "model")
+    rules = tiny.protocol_file(tmp_path / "p.toml", studies.LITTLE | {"l1.min_target_drop": 1.0})
+    assert research("--protocol", rules, "--model", model_folder, "--out", folder).status == 3
+    ended, stop = studies.call(run, "--out", folder), outcome(folder)  # now with its report drawn
+    assert ended.status == 3 and "--keep-going" in ended.out.splitlines()[-1]
+    drawn = {path.name: data for path, data in snapshot(folder / "report").items()}
     commitment = verifier("--init", "--home", home).out.strip()
-    ended = research("--out", folder, "--keep-going", "--commitment", commitment)
+    ended = studies.call(run, "--out", folder, "--keep-going", "--commitment", commitment)
     assert ended.status == 0 and f"stays in {folder / 'stopped'}" in ended.out
-    assert outcome(folder / "stopped") == outcome(stopped)
-    assert (folder / "stopped" / "report" / "report.md").read_text() == "as it was drawn"
+    assert outcome(folder / "stopped") == stop
+    assert {path.name: data for path, data in snapshot(folder / "stopped/report").items()} == drawn
+    assert (folder / "report" / "report.md").read_bytes() != drawn["report.md"]
     assert (results(folder)["kind"], results(folder)["exploratory"]) == ("rehearsal", True)
     assert str(model_folder.parent).encode() not in (folder / "bundle.tar").read_bytes()
     options = (folder / "bundle.tar", "--home", home, "--out", tmp_path / "out")
@@ -252,6 +258,17 @@ def test_a_run_never_goes_on_with_a_model_that_was_not_named(tmp_path, monkeypat
     assert refused(ended, "planted/aware", "planted/blind")
     ended = research("--out", "runs/registered", "--phase", "register")
     assert ended.status == 0 and "planted/aware" in ended.out.splitlines()[0]
+
+
+def test_a_branch_is_pinned_once(model_folder, little_protocol, tmp_path, monkeypatch):
+    asked, first = [], copy_of(model_folder, tmp_path, "a" * 40)
+    hub = "qwen_lesion.models.checkpoint.snapshot_download"
+    monkeypatch.setattr(hub, lambda _, revision, **__: asked.append(revision) or first)
+    options = ("--protocol", little_protocol, "--model", "example/model", "--phase", "register")
+    for _ in range(2):
+        assert research(*options, "--out", tmp_path / "run").status == 0
+    assert asked[0] is None and set(asked[1:]) == {first.name}
+    assert journal.load(tmp_path / "run/state.json")["protocol"]["model"]["revision"] == first.name
 
 
 def test_a_run_goes_on_with_a_copy_of_its_model(little, tmp_path):
