@@ -219,6 +219,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         corrections.set_aside(run)
         if args.correction:
             run = corrections.correct(run, *args.correction)
+        run.save()
         console.say(heading(run))
         own = run.state["options"]
         refreezing = any(given[k] not in (None, own[k]) for k in ("commitment", "keep_going"))

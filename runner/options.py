@@ -53,7 +53,7 @@ def settle(request: Request) -> RunFolder:
 
 
 def resume(run: RunFolder, request: Request) -> RunFolder:
-    """The two options that change the bundle are left to the caller."""
+    """It saves nothing, and leaves the two options that change the bundle to the caller."""
     before, options = run.state["options"], remembered(run, request)
     machine.device(request.options["device"])
     if not request.resumes or request.model or request.options["dtype"]:
@@ -62,7 +62,6 @@ def resume(run: RunFolder, request: Request) -> RunFolder:
         run.state["model_folder"] = model.unless_found_by(plan.protocol["model"])
     options["commitment"], options["keep_going"] = before["commitment"], before["keep_going"]
     run.state["options"] = options
-    run.save()
     return run
 
 
