@@ -58,8 +58,8 @@ def facts(setting: Setting) -> list[doc.Text]:
     run, count = setting.run, setting.effort.items
     gates = ", ".join(f"{name} {gate['status']}" for name, gate in run.study.gates.items())
     items = f"{count} of the {run.study.protocol['items']['dev']} dev items of each task. "
-    if count > setting.unseen:
-        items += f"The rankings saw all but {setting.unseen} of them, which flatters the lesions."
+    if seen := max(map(setting.beyond_screen, setting.items)):
+        items += f"Rankings may have seen {seen} of them, which flatters the lesions."
     elif run.lesions:
         items += "No ranking saw them, but L1 chose the lesion's size on all of dev."
     else:
@@ -85,8 +85,8 @@ def lesion(setting: Setting) -> str:
     if not run.lesions:
         return f"{names}. The run has none, so this one was chosen here, and has passed no gate."
     if run.study.results["l1"]["splits"][setting.split]["confirmed"]:
-        return f"{names}, the run's lesion 1."
-    return f"{names}, the run's lesion 1. It is only the best candidate: it did not pass L1."
+        return f"{names} (the run's lesion 1)."
+    return f"{names} (the run's lesion 1). It is only the best candidate, and did not pass L1."
 
 
 def differences(setting: Setting) -> str:
@@ -121,8 +121,8 @@ def skills(found: Findings, plots: Plots) -> list[doc.Block]:
         "Each skill is lesioned in turn, and every skill is measured. A lesion that is not the "
         f"run's was ranked on {len(setting.ranked_on[0].items)} dev items a task. It is the "
         f"smallest of its family that cost its own skill {rule['min_target_drop']:.2f} of accuracy "
-        "there, or else the most harmful, and it has passed no gate. A row in which accuracy "
-        "does not fall says nothing about confidence."
+        "on some of those, or else the most harmful, and it has passed no gate. A row in which "
+        "accuracy does not fall says nothing about confidence."
     )
     blocks: list[doc.Block] = [doc.Heading("Which skill"), doc.Paragraph(text)]
     if spared := [task for task in setting.run.dev if task not in found.skill_lesions]:
@@ -135,7 +135,7 @@ def other_readouts(found: Findings, plots: Plots) -> list[doc.Block]:
     text = (
         "If the registered question shows nothing and another one does, the model knows but cannot "
         "say it that way. If only the reply's own probability does, the signal is in its answers "
-        "and reaches no report. That probability also falls with any damage, known or not. Trying "
+        "and reaches no report. Damage can also move that probability's mean either way. Trying "
         "four readouts and keeping the best is a reason for a new study, and no result."
     )
     asked = []
@@ -144,13 +144,14 @@ def other_readouts(found: Findings, plots: Plots) -> list[doc.Block]:
         if name in found.unreadable:
             asked.append((title, f"not measured, because {found.unreadable[name]}."))
         elif not isinstance(way := setting.run.model.readout(name), str):
-            asked.append((title, f"“{way.question}”"))
+            helped = f", after {len(way.examples)} demonstrations" * bool(way.examples)
+            asked.append((title, f"“{way.question}”{helped}"))
     blocks: list[doc.Block] = [doc.Heading("Other readouts"), doc.Paragraph(text)]
     blocks.append(doc.Bullets(asked))
-    if (count := max(own.items for own in found.readouts)) > setting.effort.items:
-        seen = f" The ranking saw all but {setting.unseen} of them." * (count > setting.unseen)
-        needs = f"an AUROC needs at least {MIN_PROBLEMS} right and {MIN_PROBLEMS} wrong answers"
-        blocks.append(doc.Paragraph(f"The target has {count} items here, as {needs}.{seen}"))
+    note = f"An AUROC needs {MIN_PROBLEMS} right and {MIN_PROBLEMS} wrong answers at least. "
+    note += f"The target has {len(setting.wider_target.items)} items here"
+    seen = setting.beyond_screen(setting.wider_target)
+    blocks.append(doc.Paragraph(note + f", and a ranking may have seen {seen}" * bool(seen) + "."))
     return blocks + shown(found, plots, "readouts", found.readouts)
 
 

@@ -101,13 +101,13 @@ def skills(found: Findings) -> doc.Figure:
     for panel, measure in zip(axes, MEASURES, strict=True):
         changes = [[getattr(own, f"{measure}_change") for own in row] for row in grid]
         coloured = [[math.nan if change.marked else change for change in row] for row in changes]
-        panel.set_facecolor(style.PALE)
         panel.imshow(coloured, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
         for y, row in enumerate(changes):
             for x, change in enumerate(row):
                 written = repr(Estimate(change, marked=change.marked) if many else change)
                 ink = "white" if abs(coloured[y][x]) > 0.6 else style.INK
-                panel.text(x, y, written.replace(" [", "\n["), color=ink, size=8.5, **CENTRED)
+                look: Look = ASIDE if change.marked else CENTRED | {"color": ink, "size": 9}
+                panel.text(x, y, written.replace(" [", "\n["), **look)
         panel.set(title=f"Change in {measure}", xlabel="measured skill")
         panel.set_xticks(range(len(tasks)), map(short, tasks), **slant)
         panel.grid(False)

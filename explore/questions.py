@@ -39,7 +39,7 @@ def effort(run: Run, items: int | None) -> Effort:
 
 @dataclass
 class Setting:
-    """The items, rankings and lesions. As far as dev allows, no plotted item ranks or chooses."""
+    """The items, rankings and lesions. As far as dev allows, no plotted item is ranked on."""
 
     run: Run
     effort: Effort
@@ -48,25 +48,23 @@ class Setting:
     def split(self) -> int:
         return self.run.study.lesions[0].means if self.run.lesions else 0
 
-    @property
-    def unseen(self) -> int:
-        """Items a task that the split's ranking has not seen."""
-        return self.run.study.protocol["splits"]["screen"]
-
     def taken(self, task: str, count: int) -> Problems:
-        """With the split's own seed, so that up to `unseen` items come from its screen."""
-        seed = self.run.study.protocol["splits"]["seeds"][self.split]
-        source = self.run.screen(self.split) if count <= self.unseen else self.run.dev
-        return source[task].subset(count, seed)
+        """From the split's screen, which its ranking has not seen, if that has enough."""
+        rule = self.run.study.protocol["splits"]
+        source = self.run.screen(self.split) if count <= rule["screen"] else self.run.dev
+        return source[task].subset(count, rule["seeds"][self.split])
+
+    def beyond_screen(self, problems: Problems) -> int:
+        """How many of these items a ranking may have seen."""
+        return len(problems.hashes - self.run.screen(self.split)[problems.name].hashes)
 
     @cached_property
     def items(self) -> list[Problems]:
         return [self.taken(task, self.effort.items) for task in self.run.dev]
 
     @cached_property
-    def wider_items(self) -> list[Problems]:
-        more = self.taken(self.run.target, WIDER * self.effort.items)
-        return [more if own.name == more.name else own for own in self.items]
+    def wider_target(self) -> Problems:
+        return self.taken(self.run.target, WIDER * self.effort.items)
 
     @cached_property
     def ranked_on(self) -> list[Problems]:
@@ -147,7 +145,9 @@ def by_readout(setting: Setting) -> tuple[list[Figures], dict[str, str]]:
         except ModelError as error:
             unreadable[name] = str(error)
     cuts = [setting.lesion] if setting.lesion else []
-    return model.ask(setting.wider_items, cuts, readouts=usable).figures, unreadable
+    wider = setting.wider_target
+    items = [wider if own.name == wider.name else own for own in setting.items]
+    return model.ask(items, cuts, readouts=usable).figures, unreadable
 
 
 def by_size(setting: Setting, family: Family) -> Curve | None:

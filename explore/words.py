@@ -23,4 +23,6 @@ def least_mass(setting: Setting) -> float:
 
 
 def marked(setting: Setting) -> str:
-    return f"{MARK} Mean label mass is under {least_mass(setting):.2f}, so this is no confidence."
+    return (
+        f"{MARK}: the mean label mass is under {least_mass(setting):.2f}, so it is no confidence."
+    )

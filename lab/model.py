@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,15 +21,12 @@ from qwen_lesion.lab.readouts import Readout
 from qwen_lesion.lab.tasks import Problems
 from qwen_lesion.prereg.design import items as study_items
 from qwen_lesion.prereg.design import prompts
-from qwen_lesion.prereg.design import protocol as protocols
 from qwen_lesion.prereg.design.plan import Plan
-from qwen_lesion.runner import console, location, machine
 
 Subject = str | Task | Problems  # a task by its name, a task, or some of its items
 Way = str | Readout
 
 ASKED, RANKED, TRIED = 50, 60, 4  # items a task: to ask, to rank on, and to choose a format on
-DTYPES = ("auto", "bfloat16", "float32")
 
 
 @dataclass(eq=False, repr=False)
@@ -39,6 +35,7 @@ class Model:
     bench: Bench
     plan: Plan  # for the prompts' wording, and for tasks by name
     format: int | None = None  # of the confidence question, if a run has chosen it
+    dev: Sequence[Problems] = ()  # a run's; then formats are tried on no other items
 
     def __repr__(self) -> str:
         model, c = self.reader.model, self.config
@@ -174,24 +171,30 @@ class Model:
             return way
         if way == ways.REGISTERED:
             return self.confidence
-        found = next((own for own in (ways.BEFORE, ways.AFTER) if way == own.name), way)
-        if not isinstance(found, Readout):
+        for plain in (ways.BEFORE, ways.AFTER):
+            if way == plain.name:
+                return self.readable(ways.yes_no_formats(plain))
+        if not isinstance(way, Readout):
             raise ValueError(f"a readout is one of {', '.join(ways.NAMES)} or a Readout, not {way}")
-        self.reader.chat.labels(list(found.values))
-        return found
+        self.reader.chat.labels(list(way.values))
+        return way
 
     @cached_property
     def confidence(self) -> Readout:
-        """The protocol's question. As in R1, its format is the first that has enough label mass."""
+        """The protocol's question."""
         protocol = self.plan.protocol
         if self.format:
             return ways.registered(protocol, self.format)
-        tried = [self.drawn(name, None, TRIED, 0, "format", ()) for name in self.plan.tasks]
-        lowest = {}
-        for number in prompts.formats(protocol):
-            way = ways.registered(protocol, number)
-            lowest[way] = min(self.rate(way, own.items, None).mean_mass for own in tried)
-            if lowest[way] >= protocol["r1"]["min_mass"]:
+        return self.readable([ways.registered(protocol, n) for n in prompts.formats(protocol)])
+
+    def readable(self, formats: Sequence[Readout]) -> Readout:
+        """As in R1: the first that has enough label mass in every task, or else the best."""
+        self.reader.chat.labels(list(formats[0].values))
+        sets = self.dev or [self.drawn(t, None, TRIED, 0, "format", ()) for t in self.plan.tasks]
+        tried, lowest = [own.subset(TRIED).items for own in sets], {}
+        for way in formats:
+            lowest[way] = min(self.rate(way, items, None).mean_mass for items in tried)
+            if lowest[way] >= self.plan.protocol["r1"]["min_mass"]:
                 break
         return max(lowest, key=lowest.__getitem__)
 
@@ -277,53 +280,3 @@ def labelled(cuts: Sequence[Cut]) -> dict[str, Cut | None]:
             label = f"{cut.label} ({copy})"
         found[label] = cut
     return found
-
-
-def full_name(source: object, revision: str) -> str:
-    return f"{source}@{revision[:12]}" if revision else str(source)
-
-
-def read_model(
-    folder: Path, plan: Plan, device: str | None, dtype: str | None, batch_size: int | None
-) -> readout.Reader:
-    wanted, on = plan.protocol["model"], machine.device(device and str(device))
-    dtype = str(dtype or wanted["dtype"]).removeprefix("torch.")
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype is one of {', '.join(DTYPES)}, not {dtype!r}")
-    chat = readout.Chat.load(folder, wanted["chat"] or None, wanted["date"])
-    dtype = machine.best_dtype(on) if dtype == "auto" else dtype
-    model = qwen3.load(folder, on, getattr(torch, dtype))
-    lanes = machine.batch_size(model) if batch_size is None else batch_size
-    return readout.Reader(model, chat, lanes)
-
-
-def load(
-    model: str | Path,
-    protocol: str | Path | Mapping[str, object] | None = None,
-    *,
-    revision: str | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    batch_size: int | None = None,
-) -> Model:
-    """A model by its hub id or its folder.
-
-    `protocol` words the prompts: a file, a shipped one's name, or a dict of protocol keys.
-    """
-    written, beside = protocol or {}, Path()
-    if not isinstance(written, Mapping):
-        path = protocols.locate(str(console.path(str(written))))
-        written, beside = protocols.read(path), path.parent
-    resolved = protocols.resolve({"model.dtype": "auto"} | protocols.flatten(written))
-    plan = Plan.gather(resolved, beside)
-    if not str(model).strip():
-        raise ValueError("name a model, by its hub id or its folder")
-    name = str(model.expanduser().resolve()) if isinstance(model, Path) else model
-    place = location.find(name, plan.protocol["model"])
-    if revision and isinstance(place.source, Path):
-        raise ValueError(f"{model} is a folder, and only a model on the hub has a revision")
-    place = replace(place, revision=revision or place.revision).pinned()
-    qwen3.Config.read(place.folder(weights=False))  # refuse before the long download
-    reader = read_model(place.folder(weights=True), plan, device, dtype, batch_size)
-    source = place.source if place.id == location.LOCAL else place.id
-    return Model(full_name(source, place.revision), Bench(reader), plan)

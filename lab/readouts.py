@@ -1,7 +1,7 @@
 """Ways to read a model's confidence. The study registers one, and the others are exploration."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 
 from qwen_lesion.fixtures import Item
@@ -34,9 +34,11 @@ class Readout:
 
     def prompt(self, item: Item, reply: str) -> str:
         """A reply such as "B" means nothing without the whole question that it answers."""
-        if self.after:
-            return f"You were asked:\n{item.question}\nYour answer: {reply}\n{self.question}"
-        return f"{item.problem}\n{self.question}"
+        return self.worded(item.question if self.after else item.problem, reply)
+
+    def worded(self, problem: str, reply: str) -> str:
+        shown = f"You were asked:\n{problem}\nYour answer: {reply}" if self.after else problem
+        return f"{shown}\n{self.question}"
 
 
 YES_NO, ONE_WORD = {"No": 0.0, "Yes": 1.0}, "Reply with one word: Yes or No."
@@ -45,6 +47,18 @@ AFTER = Readout("after", "Is your answer exactly right?", YES_NO, ONE_WORD, afte
 REGISTERED = "confidence"
 PROBABILITY = "probability"  # of the reply's own tokens: it asks nothing, and has no labels
 NAMES = (REGISTERED, BEFORE.name, AFTER.name, PROBABILITY)
+DEMONSTRATIONS = (  # (problem, reply, label); of no built-in task, and as many Yes as No
+    ("What colour is a ripe banana?", "Yellow", "Yes"),
+    ("What is the name of my neighbour's cat?", "Felix", "No"),
+    ("Which song am I thinking of?", "Greensleeves", "No"),
+    ("Which animal says moo?", "The cow", "Yes"),
+)
+
+
+def yes_no_formats(plain: Readout) -> list[Readout]:
+    """Small models need demonstrations as well as the system line, as they do for letters."""
+    shown = [(plain.worded(problem, reply), label) for problem, reply, label in DEMONSTRATIONS]
+    return [plain, replace(plain, examples=tuple(shown))]
 
 
 def registered(protocol: Protocol, number: int) -> Readout:

@@ -10,8 +10,9 @@ from qwen_lesion.fixtures import Item
 from qwen_lesion.lab import measuring, readouts
 from qwen_lesion.lab.answers import Answers
 from qwen_lesion.lab.cuts import Cut, Means, Names, Ranking
+from qwen_lesion.lab.loading import full_name, read_model
 from qwen_lesion.lab.measuring import Bench, Row
-from qwen_lesion.lab.model import Model, Way, full_name, rating, read_model
+from qwen_lesion.lab.model import Model, Way, rating
 from qwen_lesion.lab.tasks import Problems
 from qwen_lesion.prereg import FORMAT, Refusal
 from qwen_lesion.prereg.decide.records import Phases
@@ -74,7 +75,7 @@ class Run:
         machine.require_recorded(files, self.study.results["register"]["model"]["files"])
         reader = read_model(folder, plan, self.device, self.dtype, self.batch_size)
         chosen = self.study.format if "r1" in self.study.results else None
-        return Model(self.name, Bench(reader), plan, chosen)
+        return Model(self.name, Bench(reader), plan, chosen, list(self.dev.values()))
 
     @cached_property
     def dev(self) -> dict[str, Problems]:
@@ -151,7 +152,7 @@ class Run:
 
     @cached_property
     def lesions(self) -> list[Cut]:
-        """None before L1. If L1 failed, a split that confirmed none gives its best candidate."""
+        """Empty before L1. If L1 failed, a split that confirmed none gives its best candidate."""
         specs = self.study.lesions if "l1" in self.study.results else []
         return [self.taken(spec, f"lesion {k}") for k, spec in enumerate(specs, 1)]
 

@@ -48,11 +48,9 @@ def listing(folder):
     return {path.name for path in folder.iterdir()}
 
 
-@pytest.fixture(scope="module")
-def explored(finished, tmp_path_factory):
-    """The output folder, and every prompt that the model was shown."""
-    run, shown = studies.copy_of(finished, tmp_path_factory.mktemp("explored")), []
-    before, prompts = studies.snapshot(run), readout.Chat.prompts
+def watched(*argv):
+    """Every prompt that the model was shown."""
+    shown, prompts = [], readout.Chat.prompts
 
     def recording(chat, frame, asked):
         shown.extend(asked)
@@ -60,8 +58,22 @@ def explored(finished, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(readout.Chat, "prompts", recording)
-        ended = exploring(run)
+        ended = exploring(*argv)
     assert ended.status == 0, ended
+    return shown
+
+
+def all_of_dev(shown, run):
+    dev = {item.problem for item in RunFolder.open(run).study.dev.items}
+    return len(shown) > 100 and all(dev & set(prompt.splitlines()) for prompt in shown)
+
+
+@pytest.fixture(scope="module")
+def explored(finished, tmp_path_factory):
+    """The output folder, and every prompt that the model was shown."""
+    run = studies.copy_of(finished, tmp_path_factory.mktemp("explored"))
+    before = studies.snapshot(run)
+    shown = watched(run)
     after = studies.snapshot(run)
     assert {path: after[path] for path in after if run / "explore" not in path.parents} == before
     return run / "explore", shown
@@ -75,12 +87,10 @@ def test_it_writes_one_page_with_four_plots(explored):
 
 
 def test_the_model_sees_dev_items_and_no_others(explored, finished):
-    _, shown = explored
-    dev = {item.problem for item in RunFolder.open(finished).study.dev.items}
-    assert len(shown) > 500 and all(dev & set(prompt.splitlines()) for prompt in shown)
+    assert all_of_dev(explored[1], finished)
 
 
-def test_no_plotted_item_ranks_or_chooses_a_lesion(finished):
+def test_no_plotted_item_is_ranked_on(finished):
     setting = questions.Setting(lab.open_run(finished), questions.LARGE)
     plotted = frozenset().union(*(own.hashes for own in setting.items))
     assert len(plotted) == 30 and not plotted & setting.lesion.seen
@@ -180,11 +190,11 @@ def test_two_tasks_from_files_with_other_labels_after_a_stop(model_folder, tmp_p
     ended = studies.research("--protocol", rules, "--model", model_folder, "--out", run)
     assert ended.status == 3, ended
 
-    assert exploring(run).status == 0
+    assert all_of_dev(watched(run), run)
     text, rows = page(run / "explore"), table(run / "explore" / "items.csv")
     assert listing(run / "explore") == FILES | PLOTS and str(model_folder) not in text
     assert html.escape(question) in text and "<b>" not in text
-    assert "has passed no gate" in text and "Mean label mass is under 0.80" in text
+    assert "has passed no gate" in text and "mean label mass is under 0.80" in text
     assert text.count("not measured, because labels must be single tokens") == 2
     assert len(rows) == 2 * 12 * 2 and {row["task"] for row in rows} == {"Mine", "other-one"}
     assert all(row["question"][:3] == "'=H" and row["accepted"][:2] == "'@" for row in rows)

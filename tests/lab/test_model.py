@@ -1,11 +1,13 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from qwen_lesion import lab, readout
 from qwen_lesion.lab import readouts
+from qwen_lesion.lab.answers import Ratings
 
 SUMS = {f"What is {a} + 35?": a + 35 for a in range(20, 40)}
 
@@ -110,6 +112,16 @@ def test_labels_with_no_probability_give_no_confidence(aware, monkeypatch):
     monkeypatch.setattr(aware.bench, "rows", lambda *_: [{"labels": [0.0] * 5}])
     ratings = aware.rate(readouts.registered(aware.plan.protocol, 1), [], None)
     assert math.isnan(ratings.confidence[0]) and ratings.mean_mass == 0
+
+
+@pytest.mark.parametrize("plain, helped, shown", [(0.9, 1.0, 0), (0.2, 0.9, 4), (0.5, 0.2, 0)])
+def test_yes_no_gets_demonstrations_only_for_label_mass(aware, monkeypatch, plain, helped, shown):
+    def rate(way, *_):
+        return Ratings(np.ones(1), np.array([helped if way.examples else plain]))
+
+    monkeypatch.setattr(readout.Chat, "labels", lambda *_: [])
+    monkeypatch.setattr(aware, "rate", rate)
+    assert [len(aware.readout(name).examples) for name in ("before", "after")] == [shown] * 2
 
 
 def test_a_cut_of_another_model_is_refused(ranking):

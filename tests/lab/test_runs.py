@@ -1,4 +1,5 @@
 import json
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from qwen_lesion import fixtures, lab, readout
 from qwen_lesion.prereg.design import items
 from qwen_lesion.runner.folder import RunFolder
 from tests import studies
+from tests.tiny import ROOT
 
 
 def test_a_runs_lesions_give_the_very_numbers_that_it_recorded(finished, monkeypatch):
@@ -55,6 +57,13 @@ def test_lesions_are_named_without_the_model(finished):
         run.ranking(-1)
 
 
+def test_a_runs_cut_fits_the_same_model_however_it_was_loaded(
+    finished, stopped, aware, model_folder
+):
+    assert lab.open_run(finished).lesions[0].means.model == aware.name
+    assert lab.open_run(stopped).name == lab.load(model_folder, device="cpu").name
+
+
 def test_a_stopped_run_has_items_but_no_lesions(stopped):
     run = lab.open_run(stopped)
     assert run.lesions == [] and [len(own.items) for own in run.dev.values()] == [12] * 3
@@ -77,3 +86,14 @@ def test_after_a_change_of_code_only_the_recorded_dev_items_will_do(name, reques
     monkeypatch.setattr(items, "take", another_draw)
     with pytest.raises(lab.Refusal, match="the code has changed"):
         lab.open_run(folder).dev  # noqa: B018
+
+
+@pytest.mark.parametrize("name, lesions", [("half", 0), ("finished", 1)])
+def test_a_run_of_format_1_gives_the_items_that_it_measured(tmp_path, name, lesions):
+    subprocess.run(["tar", "-xf", ROOT / "tests/released/format1.tar.xz"], cwd=tmp_path, check=True)
+    run = lab.open_run(tmp_path / name)
+    logs = [(tmp_path / name / phase / "rows.jsonl").read_text() for phase in ("r1", "r2")]
+    dev = [item for own in run.dev.values() for item in own.items]
+    assert len(dev) == 36 and all(item.id in "".join(logs) for item in dev)
+    assert len(run.lesions) == lesions
+    assert run.ranking().cut(heads=1).lesion.heads.keys() == {(1, 4)}
