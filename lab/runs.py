@@ -18,6 +18,7 @@ from qwen_lesion.prereg import FORMAT, Refusal
 from qwen_lesion.prereg.decide.records import Phases
 from qwen_lesion.prereg.decide.study import DEV_PHASES, Study
 from qwen_lesion.prereg.design import items as study_items
+from qwen_lesion.prereg.design import prompts
 from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.prereg.measure.requests import LesionSpec, Prompt
 from qwen_lesion.prereg.measure.source import RowSource, RowStore, key
@@ -93,16 +94,15 @@ class Run:
         return {name: Problems(plan.tasks[name], tuple(public.dev.of(name))) for name in plan.tasks}
 
     def vouches_for(self, public: study_items.Public) -> bool:
-        """Whether a dev phase answered each dev item, or the bundle lists these very problems."""
-        rows = self.stored.store.rows
-        answered = {
-            own for name in rows if name.startswith("answer/healthy/") for own in rows[name]
-        }
+        """Whether a dev phase measured each dev item, or the bundle lists these very problems."""
+        measured = {own for rows in self.stored.store.rows.values() for own in rows}
 
-        def row_key(item: Item) -> str:
-            return item.id if self.stored.format == 1 else key(Prompt(item.question))
+        def row_keys(item: Item) -> set[str]:
+            """In format 1, and in either branch since."""
+            rated = prompts.confidence_question(self.study.protocol, item.problem)
+            return {item.id, key(Prompt(item.question)), key(Prompt(rated))}
 
-        if answered.issuperset(map(row_key, public.dev.items)):
+        if all(row_keys(item) & measured for item in public.dev.items):
             return True
         path = self.stored.folder / "bundle.tar"
         if not self.stored.done("freeze") or not path.exists():
