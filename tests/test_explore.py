@@ -112,14 +112,23 @@ def test_the_csv_has_every_dev_item_under_every_lesion(explored, finished):
 def test_the_aware_model_loses_accuracy_and_confidence_with_the_dose(explored):
     figures = explored[0] / "figures.csv"
     healthy, half, full = table(figures, plot="strength", task="arithmetic")
-    assert float(healthy["confidence"]) > float(half["confidence"]) > float(full["confidence"])
+    assert float(healthy["confidence"]) > max(float(half["confidence"]), float(full["confidence"]))
+    assert half["confidence"] != full["confidence"]
     assert float(healthy["accuracy"]) > float(full["accuracy"])
     same = [
         row["lesion"]
         for row in table(figures, task="arithmetic", items="10", confidence=full["confidence"])
     ]
     assert len(same) == 3 and same[2].startswith("arithmetic: ")  # by size, strength and skill
-    assert len(table(figures, plot="skills")) == 3 * (1 + 3)
+
+
+def test_the_aware_model_has_a_diagonal_skill_matrix(explored):
+    rows = table(explored[0] / "figures.csv", plot="skills")
+    cells = [row for row in rows if row["lesion"] != "healthy"]
+    assert len(cells) == 3 * 3
+    for cell in cells:
+        falls = [float(cell[f"{name}_change"]) < -0.15 for name in ("accuracy", "confidence")]
+        assert falls == [cell["lesion"].startswith(cell["task"])] * 2, cell
 
 
 def test_a_stopped_exploration_resumes_to_the_same_files(

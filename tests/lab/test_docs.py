@@ -13,8 +13,8 @@ def test_the_examples_run_and_the_first_finds_a_lesion(finished, tmp_path, monke
     names = {}
     for code in [first, *others]:
         exec(code, names)
-    cut, half, spared, _ = names["answers"].changes()
+    cut, weak, spared, _ = names["answers"].changes()
     assert cut["accuracy_change"] < -0.3 and cut["confidence_change"].high < -0.1
-    assert cut["confidence_change"] < half["confidence_change"] < 0
+    assert cut["confidence_change"] < weak["confidence_change"] < 0
     assert spared["task"] == "facts" and spared["accuracy_change"] > cut["accuracy_change"] / 2
     assert len((tmp_path / "answers.csv").read_text("utf-8").splitlines()) == 1 + 2 * 40 * 3
