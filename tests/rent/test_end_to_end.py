@@ -103,9 +103,10 @@ def test_an_installed_wheel_rents_for_a_task_from_a_file_until_a_gate_fails(worl
     world.run().ends(3, "DONE")
     assert json.loads(world.published("report/results.json"))["gates"]["R1"]["status"] == "failed"
     assert world.json("DONE")["outcome"] == "stopped by a gate"
-    assert (world.out / "tasks/sums.csv").read_bytes() == rows.encode()
+    (kept,) = (world.out / "tasks").iterdir()
+    assert kept.read_bytes() == rows.encode()
     with tarfile.open(world.out / "bundle.tar") as bundle:
-        assert "study/tasks/sums.csv" in bundle.getnames()
+        assert f"study/tasks/{kept.name}" in bundle.getnames()
 
 
 def test_the_rentals_of_version_0_1_are_reported_and_go_on(world, protocol):
