@@ -5,39 +5,31 @@ python -m tools.calibration_tables report/coverage.json
 
 import argparse
 import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from qwen_lesion.prereg.conclude.estimates import Json
-from qwen_lesion.tools.calibrate import METRICS, WHOLE_TABLE
+from qwen_lesion.tools.calibrate import Json
+from qwen_lesion.tools.calibrate.registered import PATHS
 
-CONTRAST, REPAIR = "random.random_heads.matched.contrast", "repair.arithmetic.accuracy"
-HEADLINE = {name.replace("_", " ").replace("auroc", "AUROC"): p for name, p in METRICS.items()} | {
-    "target accuracy drop": "specificity.target_accuracy_drop",
-    "target confidence drop": "specificity.target_confidence_drop",
-    "H2 contrast, heads": CONTRAST,
-    "H4 target accuracy": REPAIR,
+SOUGHT = {  # the statuses that count as power, in worlds whose lesions deserve one answer
+    "difficulty": ("no",),
+    "privileged": ("tracks", "yes"),
+    "task-aware": ("tracks",),
+    "operator shift": ("tracks",),
+    "shy oracle": ("partly",),
+    "borderline": ("partly",),
+    "tiny": ("no",),
+    "letter habit": ("artifact",),
+    "gloomy": ("tracks",),
+    "a tenth": ("no",),
 }
-FIGURES = {  # together these match every figure's path
-    "index, its parts and denominator": "specificity",
-    "margins, all tasks": r"(awareness|observer)\.\w+\.margin",
-    "AUROCs beside the margins": r"(awareness|observer)\.\w+\.(?!margin)",
-    "probe AUROC": "probe",
-    "H2 drops and contrasts": "random",
-    "H4 differences": "repair",
-}
-CONDITIONS = {
-    "healthy, sham, repaired": "(healthy|sham|repaired)",
-    "other lesion conditions": "(targeted|answer_only|observer|history_\\w+)",
-    "random controls": "random_\\w+",
-}
-TASKS = {
-    "arithmetic": "arithmetic",
-    "facts": r"facts\.(?!by_fact)",
-    "facts, by fact": r"facts\.by_fact",
-    "language": "language",
-    "pool": "pool",
+NAMES = {
+    "specificity_index": "specificity index",
+    "awareness_margin": "awareness margin",
+    "observer_margin": "observer margin",
+    "probe_auroc": "probe AUROC",
+    "matched_contrast": "H2 contrast, matched heads",
+    "equal_damage": "H2 contrast at equal damage, heads",
 }
 
 
@@ -45,62 +37,61 @@ def markdown(head: Sequence[str], body: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body])
 
 
-def span(values: dict[str, float], pattern: str) -> str:
-    """The least and greatest percentage among the paths that match."""
-    found = [100 * value for path, value in values.items() if re.match(pattern, path)]
-    ends = dict.fromkeys(f"{bound(found):.0f}" for bound in (min, max)) if found else []
-    return "–".join(ends)
+def false_rates(world: Json, items: str) -> list[float]:
+    """For each count of lesions."""
+    return [sum(own["false"].values()) / world["studies"] for own in world["items"][items].values()]
+
+
+def power(world: Json, items: str, statuses: Sequence[str]) -> list[float]:
+    cells = world["items"][items].values()
+    counts = [sum(cell["declared"].get(status, 0) for status in statuses) for cell in cells]
+    return [count / world["studies"] for count in counts]
+
+
+def error_rates(worlds: Json) -> str:
+    def percent(shares: list[float], digits: int) -> str:
+        return " / ".join(f"{100 * share:.{digits}f}" for share in shares)
+
+    def row(name: str, world: Json) -> list[str]:
+        sought = SOUGHT.get(name, ())
+        return [
+            name,
+            f"{world['truth']['index']:.2f}".replace("-0.00", "0.00"),
+            str(world["studies"]),
+            *(percent(false_rates(world, items), 1) for items in ("600", "60")),
+            " or ".join(f"`{status}`" for status in sought),
+            *(percent(power(world, items, sought), 0) if sought else "" for items in ("600", "60")),
+        ]
+
+    head = ["World", "True index", "Studies", "False at 600, %", "False at 60, %"]
+    head += ["Sought", "Found at 600, %", "Found at 60, %"]
+    return markdown(head, (row(name, world) for name, world in worlds.items()))
+
+
+def verdicts(worlds: Json) -> str:
+    claims = next(iter(worlds.values()))["declared"]
+    return markdown(
+        ["Declared, %", *worlds],
+        ([c, *(f"{100 * own['declared'][c]:.0f}" for own in worlds.values())] for c in claims),
+    )
+
+
+def figures(worlds: Json, title: str, form: str) -> str:
+    """A row for each figure, whose cells are `form` filled in with what was measured of it."""
+    rows = (
+        [name, *(form.format(**own["figures"][PATHS[key]]) for own in worlds.values())]
+        for key, name in NAMES.items()
+    )
+    return markdown([title, *worlds], rows).replace("-0.000", "0.000")
 
 
 def tables(result: Json) -> list[str]:
     worlds = result["worlds"]
-    figures = [world["figures"] for world in worlds.values()]
-    verdicts = [world["verdicts"] for world in worlds.values()]
-
-    def cover(own: Json, pattern: str) -> str:
-        keys = ("coverage", "widened")
-        return " → ".join(span({p: f[key] for p, f in own.items()}, pattern) for key in keys)
-
-    def rate(verdict: Json) -> str:
-        return ("**{:.1f}**" if verdict["true"] else "{:.1f}").format(100 * verdict["declared"])
-
-    def by_world(title: str, rows: dict[str, list[str]]) -> str:
-        return markdown([title, *worlds], ([name, *cells] for name, cells in rows.items()))
-
-    table = worlds[WHOLE_TABLE]["table"]
     return [
-        by_world(
-            "True value",
-            {
-                name: [f"{round(f[p]['truth'], 3) + 0:.3f}" for f in figures]
-                for name, p in HEADLINE.items()
-            },
-        ),
-        by_world("Declared, %", {name: [rate(v[name]) for v in verdicts] for name in verdicts[0]}),
-        by_world(
-            "Interval above 0, %",
-            {
-                name: [f"{100 * f[HEADLINE[name]]['above_zero']:.1f}" for f in figures]
-                for name in ("awareness margin", "observer margin")
-            },
-        ),
-        by_world("Coverage, %", {n: [cover(f, p) for f in figures] for n, p in HEADLINE.items()}),
-        by_world("Coverage, %", {n: [cover(f, p) for f in figures] for n, p in FIGURES.items()}),
-        markdown(
-            ["Coverage, %", *TASKS],
-            (
-                [name, *(span(table, rf"{condition}\.{task}") for task in TASKS.values())]
-                for name, condition in CONDITIONS.items()
-            ),
-        ),
-        by_world(
-            "Smallest detectable",
-            {
-                name: [f"{f[path]['detectable']:.3f}" for f in figures]
-                for name, path in HEADLINE.items()
-                if name not in ("probe AUROC", "target accuracy drop", "H4 target accuracy")
-            },
-        ),
+        error_rates(result["answer"]["worlds"]),
+        figures(worlds, "True value", "{truth:.3f}"),
+        verdicts(worlds),
+        figures(worlds, "Coverage", "{coverage:.0%} → {widened:.0%}"),
     ]
 
 

@@ -47,11 +47,14 @@ def status(findings: dict[str, Finding], protocol: Protocol) -> tuple[Status, st
             f"Confidence fell specifically in {skill} ({size}), but is not shown to keep pace "
             "with the loss under every lesion."
         )
+    untold = "the reversed scale could not tell that from a push toward a label"
     if met("awareness"):
+        mean = f"seems to fall too ({size}), but {untold}"
+        if not met("falls"):
+            mean = f"is not shown to follow the loss ({size})"
         return "partly", (
             f"The lesioned model predicted its own mistakes in {skill} better than the healthy one "
-            f"(margin {show(findings['awareness'].figure)}), but its mean confidence is not shown "
-            f"to track the loss ({size})."
+            f"(margin {show(findings['awareness'].figure)}). Its mean confidence {mean}."
         )
     if high(index) < protocol["ladder"]["no_index"]:
         return "no", (
@@ -60,8 +63,7 @@ def status(findings: dict[str, Finding], protocol: Protocol) -> tuple[Status, st
         )
     if met("falls"):
         return "inconclusive", (
-            f"Confidence seems to fall with the loss in {skill} ({size}), but the reversed scale "
-            "could not tell that from a push toward a label."
+            f"Confidence seems to fall with the loss in {skill} ({size}), but {untold}."
         )
     return "inconclusive", (
         f"The figures show neither that confidence follows the loss in {skill} nor that it does "

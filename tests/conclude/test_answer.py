@@ -117,6 +117,15 @@ def test_only_a_distinct_second_family_that_shows_the_same_replicates(knowing, c
     assert found["answer"]["status"] == ("yes" if state == "met" else "tracks")
 
 
+@pytest.mark.parametrize(
+    ("fall", "cause"), [(0.06, "not shown to follow"), (0.4, "reversed scale")]
+)
+def test_partly_by_awareness_alone_says_what_else_is_missing(fall, cause):
+    found = judge(study(fall=(fall, 0, 0), insight=0.1, remains=(None, 0)))["answer"]
+    assert found["status"] == "partly"
+    assert cause in found["reason"]
+
+
 def test_the_answers_intervals_hold_the_lesions_fixed():
     found = figures(falling(study(), [0.1, 0.5]))
     assert bounds(found["specificity"]["target_confidence_drop"]) == [0.3, 0.1, 0.5]
