@@ -1,6 +1,5 @@
 """Installed outside the checkout, the package imports and its commands run the same study."""
 
-import re
 import subprocess
 import sys
 import sysconfig
@@ -60,9 +59,10 @@ def project(tmp_path_factory):
 
 
 def programs(project):
-    """The name of each `python -m` program."""
+    """The name of each `python -m` program that has a command line."""
     for path in map(Path, call("git", "ls-files", "*.py", ":!tests", cwd=project).split()):
-        if re.search('^if __name__ == "__main__"', (project / path).read_text("utf-8"), re.M):
+        text = (project / path).read_text("utf-8")
+        if path.stem == "__main__" or ('"__main__"' in text and ".parse_args(" in text):
             yield ".".join(["qwen_lesion", *path.with_suffix("").parts]).removesuffix(".__main__")
 
 
@@ -87,7 +87,7 @@ def test_an_installed_copy_gives_the_same_bundle(
     call("env/bin/qwen-lesion", "--protocol", "planted-blind", "--phase", "register", cwd=tmp_path)
     found = call("env/bin/python", "-c", LIBRARY, cwd=tmp_path)
     assert Path(found.strip()) == packages.resolve() / "qwen_lesion" / "planted" / "aware"
-    names = [name for name in programs(project) if not name.endswith((".inquire", ".watchdog"))]
+    names = list(programs(project))
     assert {"qwen_lesion.report", "qwen_lesion.tools.bench"} < set(names)
     assert call("env/bin/python", "-c", HELP, *names, cwd=tmp_path).count("usage:") == len(names)
 
