@@ -61,7 +61,7 @@ def knowing():
         ({"fall": (0.06, 0, 0), "remains": (None, 0)}, "no"),
         ({"fall": (0.06, 0, 0)}, "partly"),
         ({"fall": (0.21, 0, 0)}, "partly"),  # the estimate reaches 0.5, and its bound does not
-        ({"fall": (0.06, 0, 0), "insight": 0.1}, "partly"),  # an index of 0.025, but it knows items
+        ({"fall": (-0.04, 0, 0), "insight": 0.1}, "partly"),  # it knows its items
         (KNOWING, "tracks"),
         (KNOWING | {"remains": (0.5, 0)}, "tracks"),
         (KNOWING | {"remains": (0.49, 0)}, "artifact"),
@@ -118,7 +118,7 @@ def test_only_a_distinct_second_family_that_shows_the_same_replicates(knowing, c
 
 
 @pytest.mark.parametrize(
-    ("fall", "cause"), [(0.06, "not shown to follow"), (0.4, "reversed scale")]
+    ("fall", "cause"), [(-0.04, "not shown to follow"), (0.4, "reversed scale")]
 )
 def test_partly_by_awareness_alone_says_what_else_is_missing(fall, cause):
     found = judge(study(fall=(fall, 0, 0), insight=0.1, remains=(None, 0)))["answer"]
