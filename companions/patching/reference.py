@@ -15,7 +15,9 @@ def trace(
     model: Any, ids: Sequence[int], site: int, change: Callable[[Tensor], Tensor], past: Any = None
 ) -> Trace:
     """The last token of a forward pass in which its residual at `site` goes through `change`."""
-    residuals, middles = list[Tensor](), list[Tensor]()
+    residuals: list[Tensor] = []  # each site's, after any change
+    middles: list[Tensor] = []
+    ends: list[Tensor] = []  # each block's output, before any change
 
     def before(index: int, _: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         x = inputs[0].clone()
@@ -27,13 +29,16 @@ def trace(
     def between(_: object, inputs: tuple[Tensor, ...]) -> None:
         middles.append(inputs[0][0, -1])
 
-    ends: list[Tensor] = []  # each block's output, before any change
+    def after(_: object, __: object, output: Any) -> None:
+        x = output[0] if isinstance(output, tuple) else output  # Granite's, in transformers 5.2
+        ends.append(x[0, -1])
+
     with ExitStack() as stack, torch.no_grad():
         for index, module in enumerate([*model.model.layers, model.model.norm]):
             stack.enter_context(module.register_forward_pre_hook(partial(before, index)))
         for layer in model.model.layers:
             stack.enter_context(after_attention(layer).register_forward_pre_hook(between))
-            stack.enter_context(layer.register_forward_hook(lambda _, __, x: ends.append(x[0, -1])))
+            stack.enter_context(layer.register_forward_hook(after))
         tokens = torch.tensor([ids], device=model.device)
         cache = {"use_cache": False} if past is None else {"past_key_values": past}
         logits = model(tokens, logits_to_keep=1, **cache).logits
