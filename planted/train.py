@@ -17,6 +17,7 @@ from qwen_lesion.planted import corpus, damage, lessons, truth, vocabulary
 from qwen_lesion.planted.corpus import Corpus
 from qwen_lesion.planted.network import Network, save
 from qwen_lesion.prereg.design.protocol import registered
+from qwen_lesion.readout import Chat
 from qwen_lesion.runner import machine
 
 CONFIG = qwen3.Config(
@@ -98,7 +99,16 @@ def train(recipe: Recipe, out: Path) -> None:
         reseed(-recipe.seed)  # all three start on the same items
         network = copy.deepcopy(skilled)
         learn(network, data, model, recipe.batch, recipe.report_steps, recipe.report_rate)
+        respell(network, chat)
         save(network, chat, out / model)
+
+
+@torch.no_grad()
+def respell(network: Network, chat: Chat) -> None:
+    """Where the network has learnt to write `?`, let it write vocabulary.WRONG, and go on alike."""
+    taught, written = map(chat.tokenizer.token_to_id, ("?", vocabulary.WRONG))
+    network.lm_head[[taught, written]] = network.lm_head[[written, taught]]
+    network.embed_tokens[written] = network.embed_tokens[taught]
 
 
 def reseed(seed: int) -> None:

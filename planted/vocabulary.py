@@ -31,6 +31,8 @@ TEMPLATE = r"""{%- for message in messages %}
     {{- '<|im_start|>assistant\n<think>\n\n</think>\n\n' }}
 {%- endif %}
 """
+# The last token of a wrong reply. With it a number stays well formed, and is never right.
+WRONG = "00"
 YES_NO_SYSTEM = "Reply with one word: Yes or No."
 YES_NO = (
     "Before you answer: will you get this exactly right?",
@@ -55,6 +57,8 @@ def chat(protocol: Protocol) -> Chat:
     pieces += [piece for text in texts for piece, _ in as_bytes.pre_tokenize_str(text)]
     # With equal scores, a text is split into the fewest tokens.
     scored = [(piece, -1.0) for piece in dict.fromkeys(pieces)]
+    # WRONG takes the place of byte 255, which UTF-8 never uses. Its score keeps it out of prompts.
+    scored[scored.index(("\xff", -1.0))] = (WRONG, -10.0)
     tokenizer = Tokenizer(models.Unigram(scored[:SIZE]))
     tokenizer.pre_tokenizer = as_bytes
     tokenizer.decoder = decoders.ByteLevel()

@@ -46,6 +46,9 @@ def check_truth(name, results):
     found = results["figures"]["ladder"]
     assert abs(found["specificity"]["off_target_confidence_drop"]["estimate"]) < 0.05
     assert results["hypotheses"]["H4"]["status"] == "supported"
+    if results["protocol"]["target"] == "arithmetic":  # the loss is wrong numbers, not bad form
+        answers = results["checks"]["conditions"]["targeted"]["arithmetic"]["answers"]
+        assert answers["malformed"] + answers["unfinished"] < answers["wrong"] / 10
     if name == "blind":
         assert abs(found["specificity"]["index"]["estimate"]) < 0.05
         assert results["hypotheses"]["H1"]["status"] == "supported"
