@@ -26,8 +26,6 @@ from qwen_lesion.prereg.seal.bundle import Bundle
 from qwen_lesion.runner import console, location, machine, options
 from qwen_lesion.runner.folder import RunFolder
 
-UNHASHED_IN_FORMAT_1 = ("special_tokens_map.json", "added_tokens.json")
-
 
 @dataclass(eq=False, repr=False)
 class Run:
@@ -70,10 +68,8 @@ class Run:
         place = location.recorded(plan.protocol["model"], copy)
         machine.inspect(plan, machine.Placement(place, self.device))
         folder = place.folder(weights=True)
-        files = machine.file_hashes(folder)
-        if self.stored.format == 1:
-            files = {name: files[name] for name in files if name not in UNHASHED_IN_FORMAT_1}
-        machine.require_recorded(files, self.study.results["register"]["model"]["files"])
+        recorded = self.study.results["register"]["model"]["files"]
+        machine.require_recorded(machine.file_hashes(folder), recorded, self.stored.format)
         reader = read_model(folder, plan, self.device, self.dtype, self.batch_size)
         chosen = self.study.format if "r1" in self.study.results else None
         return Model(self.name, Bench(reader), plan, chosen, list(self.dev.values()))

@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 
 import pytest
 
-pytest.importorskip("httpx2", reason="needs the `rent` extra")
-
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.runner.journal import write
 from qwen_lesion.tools.rent import (

@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-pytest.importorskip("httpx2", reason="needs the `rent` extra")
-
 from qwen_lesion.tools.rent import completion, outputs
 from qwen_lesion.tools.rent.ledger import Ledger
 from qwen_lesion.tools.rent.plan import Plan

@@ -11,6 +11,7 @@ import pytest
 from qwen_lesion.prereg.conclude import analysis, results
 from qwen_lesion.prereg.decide.study import DEV_PHASES, GATES
 from qwen_lesion.prereg.seal import audit
+from qwen_lesion.report import plots
 from qwen_lesion.report.result import Result
 from tests import studies, tiny
 from tests.report import pages
@@ -108,7 +109,6 @@ def no_matplotlib(monkeypatch):
 @pytest.fixture
 def blank_plots(monkeypatch):
     """Every plot that a result has, as one pixel and without the work."""
-    plots = pytest.importorskip("qwen_lesion.report.plots")
     from PIL import Image
 
     Image.new("L", (1, 1)).save(pixel := io.BytesIO(), "PNG")
@@ -123,7 +123,6 @@ def blank_plots(monkeypatch):
 @pytest.fixture
 def labels(monkeypatch):
     """Each plot's labels, in place of its pixels."""
-    plots = pytest.importorskip("qwen_lesion.report.plots")
 
     def written(figure):
         own = [label for axes in figure.axes for label in plots.marks.labels(axes)]

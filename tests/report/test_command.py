@@ -33,7 +33,6 @@ def names(folder):
 
 
 def test_a_finished_report_is_small_and_its_page_stands_alone(evaluated, tmp_path):
-    pytest.importorskip("matplotlib")
     assert draw(saved(evaluated(aware(), lone()), tmp_path)) == 0
     assert pages.drawn(tmp_path) == set(study.PLOTS)
     assert sum(p.stat().st_size for p in [*tmp_path.glob("*.png"), tmp_path / "report.md"]) < 700e3
@@ -263,7 +262,6 @@ def test_runs_are_compared_across_formats_and_tasks(evaluated, stop_at, tmp_path
     assert f"| Specificity index | {index} | not evaluated | 0.015 [0.006, 0.028] |" in report
     assert "| arithmetic: arithmetic-A | 0.90 → 0.50 (50) | not evaluated |" in report
     assert "| my\\_sums: 足し算 | not evaluated | 0.00 → not evaluated (2 in the pilot) |" in report
-    pytest.importorskip("matplotlib")
     assert pages.drawn(tmp_path / "out", "comparison") == set(comparison.PLOTS)
 
 

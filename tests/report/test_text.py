@@ -31,7 +31,6 @@ def test_a_task_from_a_file_with_its_own_labels_has_a_whole_report(own_run, expl
     assert explored["protocol"]["tasks"]["my_sums"]["sha256"] in fold(report, "Provenance")
     about = report.replace(fold(report, "Deviations"), "")
     assert not re.search(r"arithmetic|language|A–E|my sums|My\\_sums|\b(None|nan)\b", about)
-    pytest.importorskip("matplotlib")
     assert pages.drawn(tmp_path) == set(study.PLOTS)
 
 
