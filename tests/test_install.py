@@ -55,6 +55,9 @@ def project(tmp_path_factory):
     call(*git, f"--work-tree={tiny.ROOT}", "add", "--all", cwd=folder)
     call(*git, "commit", "--quiet", "--message", "All", cwd=folder)
     call("git", "reset", "--quiet", "--hard", cwd=folder)
+    (links := folder / "build" / "qwen_lesion").mkdir(parents=True)  # as `make lint` leaves them
+    for package in folder.glob("*/__init__.py"):
+        (links / package.parent.name).symlink_to(package.parent)
     return folder
 
 
