@@ -28,7 +28,7 @@ from qwen_lesion.models.checkpoint import locate as locate
 from qwen_lesion.models.checkpoint import weight_files as weight_files
 from qwen_lesion.models.families import Config as Config
 
-ROW_TILE = {"cpu": 32, "cuda": 512}  # see `linear`
+ROW_TILE = {"cpu": 32, "cuda": 512}  # see `linear`; a GPU that runs one sequence at a time gets 1
 KEY_TILE = 16  # see `Span.shape`
 GROUP_SIZE = {"cpu": 1 << 20, "cuda": 1 << 27}  # values in the keys that one attention call copies
 QUERY_TILE = {"cpu": 8, "cuda": 1}  # the CPU's attention rounds by how its scratch is aligned
@@ -322,10 +322,11 @@ class Model:
                 indices = [index for _, index in members]
                 columns = torch.tensor(indices)[:, None] * width + torch.arange(width)
                 parts = [torch.as_tensor(means[layer, i]).flatten() for i in indices]
-                values = torch.cat(parts).to(self.device, self.dtype)
+                values = torch.cat(parts).to(self.dtype)
                 if any(len(part) != width for part in parts) or not values.isfinite().all():
                     raise ValueError(f"each of the lesion's {family} needs {width} finite values")
-                edits[layer, family] = Edit(columns.flatten().to(self.device), values, strength)
+                columns, values = columns.flatten().to(self.device), values.to(self.device)
+                edits[layer, family] = Edit(columns, values, strength)
         return edits
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
@@ -425,9 +426,10 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     it is enough to avoid small and ragged counts. A GPU is only ever shown one shape. Attribution
     runs in fixed chunks, so its passes need neither.
     """
-    if not x.is_cuda or x.requires_grad:
+    tile = ROW_TILE[x.device.type]
+    if x.is_cpu or x.requires_grad or tile == 1:
         return F.linear(x, weight)
-    out, tile = x.new_empty(len(x), len(weight)), ROW_TILE["cuda"]
+    out = x.new_empty(len(x), len(weight))
     for rows, out_rows in zip(x.split(tile), out.split(tile), strict=True):
         torch.mm(rows, weight.T, out=out_rows)
     return out

@@ -20,7 +20,7 @@ from qwen_lesion.prereg.design.schema import Protocol
 from qwen_lesion.prereg.measure.engine import Engine
 from qwen_lesion.prereg.measure.requests import Measurement, Prompt, Row
 from qwen_lesion.prereg.seal import archive
-from qwen_lesion.runner import console, invariance
+from qwen_lesion.runner import invariance
 from qwen_lesion.runner.location import Location
 
 PACKAGES = ("torch", "safetensors", "tokenizers", "huggingface_hub", "numpy", "jinja2")
@@ -49,6 +49,7 @@ class Facts(Host):
 
     model_files: dict[str, str]
     invariant: bool
+    mode: invariance.Mode
     bits: str
     batch_size: int
 
@@ -178,17 +179,15 @@ def start(plan: Plan, place: Placement, recorded: dict[str, str] | None) -> Load
     reader = readout.Reader(model, chat, place.batch_size or batch_size(model))
     while True:
         try:
-            invariant, bits = invariance.check(plan.protocol, reader)
+            reader, mode, bits = invariance.settle(plan.protocol, reader)
             break
         except torch.OutOfMemoryError as error:
             reader = halved(reader, error)
-    if not invariant:
-        console.say("On this device the batch changes the numbers, so the batch size is now 1.")
-        reader = replace(reader, batch_size=1)
     facts: Facts = {
         **describe(on),
         "model_files": files,
-        "invariant": invariant,
+        "invariant": mode != "single",
+        "mode": mode,
         "bits": bits,
         "batch_size": reader.batch_size,
     }

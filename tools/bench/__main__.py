@@ -81,6 +81,7 @@ def benchmark(args: argparse.Namespace) -> Figures:
     from qwen_lesion.tools.bench import compare
 
     reader, folder = open_model(args)
+    reader, mode, _ = invariance.settle(protocol.registered(), reader)
     model, gpu = reader.model, reader.model.device.type == "cuda"
     items = workloads.draw(args.items or (600 if gpu else 36))
     count, sizes = (96, (64, 256)) if gpu else (16, (32,))
@@ -96,6 +97,7 @@ def benchmark(args: argparse.Namespace) -> Figures:
         "dtype": str(model.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
         "batch_size": reader.batch_size,
+        "mode": mode,
         "matmul_rate": rate,
     }
     print(
@@ -177,7 +179,7 @@ def show(name: str, found: Summary, rate: float) -> None:
 def preflight(args: argparse.Namespace) -> Figures:
     """Every kind of pass that a run makes. Without invariance a run is right, only slow."""
     reader, study = open_model(args).reader, protocol.registered()
-    invariant, _ = invariance.check(study, reader)
+    reader, mode, _ = invariance.settle(study, reader)
     items = workloads.draw(200 if reader.model.device.type == "cuda" else 4)
     cut = workloads.some_lesion(reader.model.config)
     for kind in workloads.KINDS:
@@ -185,6 +187,7 @@ def preflight(args: argparse.Namespace) -> Figures:
         workloads.perform(reader, work, cut)
     list(readout.losses(reader, fixtures.paragraphs(), cut))
     found: Figures = {**machine.describe(reader.model.device), "batch_size": reader.batch_size}
+    found["mode"], invariant = mode, mode != "single"
     if reader.model.device.type == "cuda":
         found["peak_gb"] = round(torch.cuda.max_memory_reserved(reader.model.device) / 1e9, 1)
     print(f"Every kind of pass ran ({found}).")
@@ -195,8 +198,8 @@ def preflight(args: argparse.Namespace) -> Figures:
 def expect(args: argparse.Namespace) -> Figures:
     beside = protocol.locate(args.estimate).parent
     study = Plan.gather(protocol.load(args.estimate), beside)
-    reader = open_model(args, study, beside).reader
-    invariance.check(study.protocol, reader)  # as a run does first; it warms the device up too
+    # As a run does first. It warms the device up too.
+    reader, *_ = invariance.settle(study.protocol, open_model(args, study, beside).reader)
     phases = estimate.estimate(reader, study, reply_limit(args, study.protocol))
     verifying = phases.pop("verify")
     running = estimate.Total(
