@@ -79,6 +79,7 @@ def survey(
         tails, gradients, products = attribute(cache, prompts, [targets[i] for i in chunk])
         add(sums.gradient, by_token(members, tails), gradients)
         add(sums.product, by_token(members, tails), products)
+        del gradients, products  # gigabytes, which would last through the next chunk's peak
         readout.require_finite(sums.product)
         yield start + len(chunk), sums
 

@@ -11,7 +11,7 @@ from typing import Literal, TypedDict
 
 import torch
 
-from qwen_lesion import qwen3, readout
+from qwen_lesion import lesion, qwen3, readout
 from qwen_lesion.prereg import FORMAT, Refusal
 from qwen_lesion.prereg.decide import register
 from qwen_lesion.prereg.design.plan import Plan
@@ -106,9 +106,12 @@ def memory(on: torch.device) -> int:
 
 
 def needed_bytes(config: qwen3.Config, protocol: Protocol) -> float:
-    """The memory that a study of this model takes at its peak."""
-    shapes = qwen3.Model(config, "meta", getattr(torch, protocol["model"]["dtype"]))
-    return 1.2 * sum(weight.nbytes for weight in shapes.weights.values())
+    """At a study's peak, the ranking's backward pass. A test traces it to check these factors."""
+    model = qwen3.Model(config, "meta", getattr(torch, protocol["model"]["dtype"]))
+    weights = sum(weight.nbytes for weight in model.weights.values())
+    keys = lesion.chunk_size(config, 128) * config.cache_bytes(128, torch.float32)
+    sites = invariance.GPU_TILE * config.layers * lesion.width(config) * model.dtype.itemsize
+    return 1.05 * (weights + 1.5 * keys + 6 * sites)  # a twentieth is the allocator's
 
 
 def batch_size(model: qwen3.Model) -> int:

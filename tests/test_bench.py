@@ -1,13 +1,14 @@
 import json
+from collections import Counter
 
 import pytest
 import torch
 
-from qwen_lesion import qwen3
+from qwen_lesion import qwen3, readout
 from qwen_lesion.prereg.design import protocol
 from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.tools.bench import __main__ as bench
-from qwen_lesion.tools.bench import plan, shapes, workloads
+from qwen_lesion.tools.bench import estimate, plan, shapes, workloads
 from tests import tiny
 from tests.conftest import needs_gpu
 
@@ -82,10 +83,23 @@ def test_the_estimate_reads_a_task_from_its_file(capsys, tmp_path):
     assert tokens("1234567890") == pytest.approx(tokens("") + 10 * 2, abs=1)  # two pilot items
 
 
-def test_the_plan_counts_the_held_out_conditions():
-    *_, answers, confidence, controls, history = plan.plan(Plan(protocol.registered()))
-    assert (answers.count, confidence.count, history.count, history.items) == (59, 59, 24, 1800)
-    assert (controls.count, controls.items) == (14, 600)
+@pytest.mark.parametrize(("few", "undone"), [(0, 1800 + 90), (60, 180 + 90), (10, 30 + 30)])
+def test_the_plan_counts_the_verifiers_items(few, undone):
+    items = Counter()
+    for calls in plan.plan(Plan(protocol.resolve({"items.sham_and_repaired": few}))):
+        items[calls.kind] += calls.count * calls.items * (calls.phase == "verify")
+    # Healthy, 6 lesions and 40 controls, on the held-out items and on the rehearsal's.
+    assert items["answers"] == 47 * 1890 + 12 * undone
+    assert items["confidence"] == items["answers"] + 14 * 630
+    assert items["history"] == 12 * 1890 + 12 * undone
+
+
+def test_the_docs_quote_the_registered_studys_tokens(tmp_path):
+    chat = readout.Chat.load(tiny.qwen3_tokenizer(tmp_path), "qwen3")
+    tokens = estimate.tokens(chat, Plan(protocol.registered()))
+    total, text = sum(tokens.values()), (tiny.ROOT / "docs/performance.md").read_text("utf-8")
+    for count in (total, total - tokens["verify"], tokens["verify"]):
+        assert f"{count / 1e6:.1f} million" in text
 
 
 @pytest.mark.slow

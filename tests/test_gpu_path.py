@@ -16,6 +16,7 @@ from qwen_lesion.qwen3 import Cache, Span
 from qwen_lesion.runner import invariance, machine
 from qwen_lesion.tools import reference
 from qwen_lesion.tools.bench import shapes, workloads
+from qwen_lesion.tools.rent import lease
 from tests import tiny
 from tests.conftest import needs_gpu
 
@@ -91,6 +92,13 @@ def ranking_peak(model, prompt, answer, monkeypatch):
     with Watch() as seen:
         list(lesion.survey(readout.Reader(model, chat), texts, texts, readout.BARE, groups))
     return seen.peak
+
+
+def test_the_fit_check_covers_the_rankings_peak_and_admits_a_24_gb_card(eight_b, monkeypatch):
+    weights = sum(weight.nbytes for weight in eight_b.weights.values())
+    peak = weights + ranking_peak(eight_b, 51, 8, monkeypatch)  # the registered items' longest
+    assert peak < machine.needed_bytes(eight_b.config, STUDY) < 1.1 * peak
+    assert machine.needed_bytes(eight_b.config, STUDY) < 24 * 2**30 * lease.USABLE
 
 
 def test_a_gpus_tiles_give_the_logits_and_attributions_of_transformers(tiled, model_folder, cut):

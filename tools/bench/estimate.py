@@ -1,20 +1,23 @@
-"""Tokens and expected time for each phase of a protocol, from a short measurement."""
+"""For each phase of a protocol, its tokens from the tokenizer, and its time from a short trial."""
 
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
-from typing import TypedDict
+from statistics import mean
+from typing import NamedTuple, TypedDict
 
 from qwen_lesion import fixtures, readout
+from qwen_lesion.fixtures import Item
 from qwen_lesion.prereg.design.plan import Plan
-from qwen_lesion.readout import Reader
+from qwen_lesion.readout import Chat, Reader
 from qwen_lesion.tools.bench import plan, workloads
 
 
-@dataclass(frozen=True)
-class Cost:
-    call: float  # seconds: the prefix, and the passes at the end that few sequences share
-    item: float  # seconds
-    tokens: float  # an item
+class Cost(NamedTuple):
+    """In tokens or in seconds."""
+
+    call: float  # the prefix, and the passes at the end that few sequences share
+    item: float
 
 
 class Total(TypedDict):
@@ -22,46 +25,60 @@ class Total(TypedDict):
     seconds: float
 
 
-def cost(reader: Reader, study: Plan, kind: str, limit: int) -> Cost:
-    """A line through the times of a small call and of a larger one."""
-    on, cut = reader.model.device, workloads.some_lesion(reader.model.config)
-    protocol = study.protocol
-    if kind == "fluency":
-        texts = fixtures.paragraphs()[
-            : min(protocol["fluency"]["paragraphs"], 32 if on.type == "cuda" else 8)
-        ]
-        spent = workloads.timed(on, lambda: list(readout.losses(reader, texts, cut)))[1]
-        return Cost(
-            0, spent / len(texts), sum(len(reader.chat.encode(t)) for t in texts) / len(texts)
-        )
-    many = (600 if on.type == "cuda" else 48) // (2 if kind == "broken" else 1)
+def sample(study: Plan, kind: str, count: int) -> list[Item]:
     tasks = [study.target] if kind == "target" else list(study.tasks.values())
     smallest = min(sum(fixtures.capacity(task).values()) for task in tasks)
-    items = workloads.draw(min(max(many // len(tasks), 3), smallest), tasks=tasks)
-    many = len(items)
-    if kind == "broken":
-        reader = replace(reader, chat=replace(reader.chat, stop=frozenset()))
-        limit = protocol["items"]["max_new_tokens"]
-    work = workloads.workload(
-        kind if kind in workloads.KINDS else "answers", protocol, items, limit
+    return workloads.draw(min(max(count // len(tasks), 3), smallest), tasks=tasks)
+
+
+def workload(study: Plan, kind: str, count: int, limit: int) -> workloads.Workload:
+    name = "answers" if kind == "target" else kind
+    return workloads.workload(name, study.protocol, sample(study, kind, count), limit)
+
+
+def token_cost(chat: Chat, study: Plan, kind: str) -> Cost:
+    """A reply counts as long as the right one: where lesions break it, L1 and controls end it."""
+    if kind == "fluency":
+        texts = fixtures.paragraphs()[: study.protocol["fluency"]["paragraphs"]]
+        return Cost(0, mean(len(chat.encode(text)) for text in texts))
+    work = workload(study, kind, 600, 1)
+    prefix, rests = chat.prompts(work.frame, work.questions)
+    reply = mean(len(chat.continuation(answer)) for answer in work.answers)
+    replies = {"confidence": 0, "history": 0, "attribution": 2}.get(kind, 1)  # 2: there and back
+    return Cost(len(prefix), mean(map(len, rests)) + replies * reply)
+
+
+def time_cost(reader: Reader, study: Plan, kind: str, limit: int) -> Cost:
+    """A line through the times of a small call and of a larger one."""
+    on, cut = reader.model.device, workloads.some_lesion(reader.model.config)
+    if kind == "fluency":
+        count = min(study.protocol["fluency"]["paragraphs"], 32 if on.type == "cuda" else 8)
+        texts = fixtures.paragraphs()[:count]
+        spent = workloads.timed(on, lambda: list(readout.losses(reader, texts, cut)))[1]
+        return Cost(0, spent / len(texts))
+    work = workload(study, kind, 600 if on.type == "cuda" else 48, limit)
+    many = len(work.questions)
+    small, large = (
+        workloads.timed(on, partial(workloads.perform, reader, part, cut))[1]
+        for part in (work.take(work.spread(many // 6)), work)
     )
-    seconds = []
-    for part in (work.take(work.spread(many // 6)), work):
-        found, spent = workloads.timed(on, partial(workloads.perform, reader, part, cut))
-        seconds.append(spent)
-    item = min(max(seconds[1] - seconds[0], 0) / (many - many // 6), seconds[1] / many)
-    prefix = len(reader.chat.prompts(work.frame, [])[0])
-    return Cost(
-        seconds[1] - many * item, item, (workloads.tokens(reader, work, found)[0] - prefix) / many
-    )
+    item = min(max(large - small, 0) / (many - many // 6), large / many)
+    return Cost(large - many * item, item)
+
+
+def by_phase(study: Plan, cost: Callable[[str], Cost]) -> dict[str, float]:
+    calls, phases = plan.plan(study), defaultdict[str, float](float)
+    costs = {kind: cost(kind) for kind in sorted({c.kind for c in calls})}
+    for c in calls:
+        phases[c.phase] += c.count * (costs[c.kind].call + c.items * costs[c.kind].item)
+    return phases
+
+
+def tokens(chat: Chat, study: Plan) -> dict[str, float]:
+    return by_phase(study, partial(token_cost, chat, study))
 
 
 def estimate(reader: Reader, study: Plan, limit: int) -> dict[str, Total]:
-    calls = plan.plan(study)
-    costs = {kind: cost(reader, study, kind, limit) for kind in sorted({c.kind for c in calls})}
-    phases: dict[str, Total] = {}
-    for c in calls:
-        phase, each = phases.setdefault(c.phase, {"tokens": 0, "seconds": 0}), costs[c.kind]
-        phase["tokens"] += c.count * c.items * each.tokens
-        phase["seconds"] += c.count * (each.call + c.items * each.item)
-    return phases
+    seconds = by_phase(study, partial(time_cost, reader, study, limit=limit))
+    counts = tokens(reader.chat, study)
+    return {phase: Total(tokens=counts[phase], seconds=seconds[phase]) for phase in counts}

@@ -7,13 +7,13 @@ from qwen_lesion.prereg.design.plan import Plan
 # What only the data can decide. The study is taken to run to its end, with a second family
 # and both readout controls.
 CONFIRMATIONS = 4  # a split, before one passes
-BROKEN_SHARE = 0.25  # of the grid's lesions, whose replies then run to the token limit
+UNDONE = ("answers", "confidence", "history")  # what sham and repaired each measure
 
 
 @dataclass(frozen=True)
 class Calls:
     phase: str
-    kind: str  # a workload, "target" for answers to the target alone, "broken" or "fluency"
+    kind: str  # a workload, "target" for answers to the target alone, or "fluency"
     count: float
     items: int  # in each call
 
@@ -26,19 +26,17 @@ def plan(study: Plan) -> list[Calls]:
     tries = controls * (grid / 2 + p["controls"]["bisections"])
     subset, paragraphs = p["r1"]["subset"], p["fluency"]["paragraphs"]
 
-    def grid_calls(phase: str, kind: str, count: float, items: int) -> list[Calls]:
-        return [
-            Calls(phase, kind, count * (1 - BROKEN_SHARE), items),
-            Calls(phase, "broken", count * BROKEN_SHARE, items),
-        ]
-
     def evaluation(phase: str, items: int) -> list[Calls]:
-        conditions = 1 + 3 * lesions + controls
+        conditions, few = (
+            1 + lesions + controls,
+            min(p["items"]["sham_and_repaired"] or items, items),
+        )
         return [
             Calls(phase, "answers", conditions, tasks * items),
             Calls(phase, "confidence", conditions, tasks * items),
             Calls(phase, "confidence", 2 * (1 + lesions), items),
-            Calls(phase, "history", 4 * lesions, tasks * items),
+            Calls(phase, "history", 2 * lesions, tasks * items),
+            *(Calls(phase, kind, 2 * lesions, tasks * few) for kind in UNDONE),
         ]
 
     return [
@@ -47,13 +45,14 @@ def plan(study: Plan) -> list[Calls]:
         Calls("r1", "answers", 1, dev),
         Calls("r2", "answers", 1, (tasks - 1) * dev),
         Calls("rank", "attribution", tasks, dev),
-        *grid_calls("l1", "answers", splits * grid, tasks * screen),
+        Calls("l1", "answers", splits * grid, tasks * screen),
         Calls("l1", "fluency", splits * grid + 1, paragraphs),
         Calls("l1", "target", lesions * CONFIRMATIONS, dev - screen),
         Calls("l1", "answers", (tasks - 1) * lesions, dev - screen),
         Calls("l2", "target", 2 * lesions, dev),
-        *grid_calls("controls", "target", tries, p["controls"]["screen"]),
+        Calls("controls", "target", tries, p["controls"]["screen"]),
         Calls("controls", "target", controls, dev - p["controls"]["screen"]),
+        Calls("probe", "answers", splits, tasks * dev),  # L1's ended early, so they are no use
         Calls("probe", "confidence", splits, tasks * dev),
         Calls("observer", "history", 2 * lesions, tasks * subset),
         Calls("observer", "confidence", 2, dev),
@@ -67,6 +66,6 @@ def weights(study: Plan) -> dict[str, float]:
     """Items by workload over the whole study, the verifier's part included."""
     totals: dict[str, float] = {}
     for calls in plan(study):
-        kind = "answers" if calls.kind in ("target", "broken") else calls.kind
+        kind = "answers" if calls.kind == "target" else calls.kind
         totals[kind] = totals.get(kind, 0) + calls.count * calls.items
     return totals
