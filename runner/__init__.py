@@ -4,7 +4,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+CGROUP = Path("/sys/fs/cgroup")
+QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # of v2, and of v1
 
 
 @contextmanager
@@ -17,6 +21,19 @@ def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, old in zip(signals, before, strict=True):
             signal.signal(number, old)
+
+
+def share_cores() -> None:
+    """Before torch loads. Threads that spin, or outnumber their cores, hold each other up."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    shown = os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else shown
+    for names in QUOTAS:
+        with suppress(OSError, ValueError):  # no limit is no file, "max" or -1
+            quota, period = map(int, "".join((CGROUP / n).read_text() for n in names).split())
+            cores = min(cores, max(quota // period, 1)) if quota > 0 else cores
+    if cores < shown:
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
 
 
 @contextmanager
@@ -32,5 +49,6 @@ def starting() -> Iterator[None]:
         print("Stopped before anything was done.", file=sys.stderr, flush=True)
         os._exit(128 + number)
 
+    share_cores()
     with on_signals(leave):
         yield

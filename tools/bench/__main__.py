@@ -11,15 +11,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
 
-import torch
+from qwen_lesion.runner import starting
 
-from qwen_lesion import fixtures, qwen3, readout
-from qwen_lesion.prereg.design import protocol
-from qwen_lesion.prereg.design.plan import Plan
-from qwen_lesion.prereg.design.schema import Protocol
-from qwen_lesion.readout import Reader
-from qwen_lesion.runner import console, invariance, location, machine
-from qwen_lesion.tools.bench import estimate, plan, shapes, workloads
+with starting():
+    import torch
+
+    from qwen_lesion import fixtures, qwen3, readout
+    from qwen_lesion.prereg.design import protocol
+    from qwen_lesion.prereg.design.plan import Plan
+    from qwen_lesion.prereg.design.schema import Protocol
+    from qwen_lesion.readout import Reader
+    from qwen_lesion.runner import console, invariance, location, machine
+    from qwen_lesion.tools.bench import estimate, plan, shapes, workloads
 
 if TYPE_CHECKING:  # only the comparison needs transformers
     from qwen_lesion.tools.bench.compare import Timing
