@@ -21,8 +21,7 @@ test-slow: .venv/developer
 	$(PYTEST) -m slow
 
 gpu-check: .venv/developer
-	$(BIN)/python -m tools.bench --model Qwen3-8B --device cuda --json
-	$(BIN)/pytest -m gpu
+	$(BIN)/python -m tools.gpu_check
 
 lint: .venv/developer
 	$(BIN)/ruff check .

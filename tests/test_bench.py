@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from qwen_lesion import qwen3, readout
+from qwen_lesion.prereg import Refusal
 from qwen_lesion.prereg.design import protocol
 from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.tools.bench import __main__ as bench
-from qwen_lesion.tools.bench import estimate, plan, shapes, workloads
+from qwen_lesion.tools.bench import careful, compare, estimate, plan, shapes, workloads
 from tests import tiny
 from tests.conftest import needs_gpu
 
@@ -29,13 +30,39 @@ def test_the_benchmark_reports_its_three_figures(capsys):
 
 
 def test_the_figures_weigh_each_workload_by_its_items():
-    keys = ("seconds", "baseline_seconds", "best_seconds", "flops")
-    times = {"answers": (1, 10, 4, 30), "history": (2, 5, 3, 10)}
+    keys = ("seconds", "baseline_seconds", "best_seconds", "careful_seconds", "flops")
+    times = {"answers": (1, 10, 4, 2, 30), "history": (2, 5, 3, 1, 10)}
     table = {kind: dict(zip(keys, row, strict=True)) for kind, row in times.items()}
     found = bench.summary(table, {"answers": 3, "history": 1}, rate=40)
     assert found["speedup"] == (3 * 10 + 5) / (3 * 1 + 2)
     assert found["speedup_over_best_batch"] == (3 * 4 + 3) / 5
+    assert found["speedup_over_careful"] == (3 * 2 + 1) / 5
     assert found["ceiling_share"] == (3 * 30 + 10) / 5 / 40
+
+
+@pytest.mark.parametrize("name", ["registered", "quick"])
+@pytest.mark.parametrize("kind", ["answers", "confidence", "history"])
+def test_the_careful_baseline_gives_what_the_plain_one_does(reader, cut, monkeypatch, name, kind):
+    monkeypatch.setattr(readout.Chat, "decode", lambda _, ids: str(ids))  # bytes may be no text
+    work = workloads.workload(kind, protocol.load(name), workloads.draw(2), 4)
+    other = compare.twin(reader.model)
+    expected = compare.baseline(other, reader, work, cut, 1)
+    found = careful.baseline(other, reader.chat, work, cut, 4)
+    assert len(set(map(str, expected))) > 1  # or a wrong order would pass
+    if kind == "answers":
+        assert found == expected
+    else:
+        torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=1e-2, atol=0)
+
+
+def test_saved_random_weights_load_as_they_were_and_replace_nothing(capsys, tmp_path):
+    options = ("--model", "tiny", "--device", "cpu", "--dtype", "float32")
+    assert run(capsys, *options, "--save", str(tmp_path / "model"))[0] == 0
+    made = shapes.random_model(shapes.SHAPES["tiny"], torch.device("cpu"), torch.float32)
+    loaded = qwen3.load(tmp_path / "model")
+    assert (loaded.config, loaded.fingerprint()) == (made.config, made.fingerprint())
+    with pytest.raises(Refusal, match="exists already"):
+        run(capsys, *options, "--save", str(tmp_path / "model"))
 
 
 @pytest.mark.slow

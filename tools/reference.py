@@ -98,12 +98,19 @@ def last_logits(model: Any, prompts: Ids, keep: int = 1) -> Tensor:
 
 def generate(model: Any, prompts: Ids, stop: Sequence[int], limit: int) -> list[list[int]]:
     """Greedy replies, each up to but without its stop token."""
-    batch = padded(model, prompts)
+    return complete(model, padded(model, prompts), stop, limit)
+
+
+def complete(
+    model: Any, batch: dict[str, Tensor], stop: Sequence[int], limit: int, cache: Any = None
+) -> list[list[int]]:
+    """The same for padded prompts, whose first tokens may be in a cache."""
     settings: Any = transformers.GenerationConfig
     greedy = settings(
         do_sample=False, max_new_tokens=limit, eos_token_id=stop, pad_token_id=stop[0]
     )
-    rows = model.generate(**batch, generation_config=greedy)[:, batch["input_ids"].shape[1] :]
+    rows = model.generate(**batch, generation_config=greedy, past_key_values=cache)
+    rows = rows[:, batch["input_ids"].shape[1] :]
     return [
         row[: next((i for i, t in enumerate(row) if t in stop), limit)] for row in rows.tolist()
     ]

@@ -17,6 +17,7 @@ with starting():
     import torch
 
     from qwen_lesion import fixtures, qwen3, readout
+    from qwen_lesion.prereg import Refusal
     from qwen_lesion.prereg.design import protocol
     from qwen_lesion.prereg.design.plan import Plan
     from qwen_lesion.prereg.design.schema import Protocol
@@ -35,12 +36,14 @@ AGREEMENT = {"answers": 0.5, "confidence": 0.8, "history": 0.8, "attribution": 0
 
 
 Figures = dict[str, object]  # as --json prints them
+Summed = Literal["flops", "seconds", "baseline_seconds", "best_seconds", "careful_seconds"]
 
 
 class Summary(TypedDict):
     workloads: dict[str, "Timing"]
     speedup: float
     speedup_over_best_batch: float
+    speedup_over_careful: float
     ceiling_share: float
 
 
@@ -107,9 +110,7 @@ def benchmark(args: argparse.Namespace) -> Figures:
         f"{found['model']}, {found['dtype']}, {found['device']}: matmul {rate / 1e9:,.0f} GFLOP/s"
     )
 
-    # The protocol whose prompts suit the model comes first, and gives the headline.
-    is_qwen3 = model.config.qk_norm and not model.config.departures()
-    names = ["registered", "quick"] if is_qwen3 else ["quick", "registered"]
+    names = ["registered", "quick"]  # the first gives the headline
     weights = plan.weights(Plan(protocol.registered()))
     rows: dict[tuple[str, readout.Frame], Timing] = {}
     works, summaries = {}, {}
@@ -139,6 +140,7 @@ def benchmark(args: argparse.Namespace) -> Figures:
     return found | {
         "prompts": summaries,
         "speedup": summaries[names[0]]["speedup"],
+        "speedup_over_careful": summaries[names[0]]["speedup_over_careful"],
         "ceiling_share": summaries[names[0]]["ceiling_share"],
         "changed_items": changed,
         "passed": agree and changed == 0,
@@ -146,20 +148,23 @@ def benchmark(args: argparse.Namespace) -> Figures:
 
 
 def summary(table: dict[str, "Timing"], weights: Mapping[str, float], rate: float) -> Summary:
-    def total(key: Literal["flops", "seconds", "baseline_seconds", "best_seconds"]) -> float:
+    def total(key: Summed) -> float:
         return sum(weights[kind] * row[key] for kind, row in table.items())
 
     return {
         "workloads": table,
         "speedup": total("baseline_seconds") / total("seconds"),
         "speedup_over_best_batch": total("best_seconds") / total("seconds"),
+        "speedup_over_careful": total("careful_seconds") / total("seconds"),
         "ceiling_share": total("flops") / total("seconds") / rate,
     }
 
 
 def show(name: str, found: Summary, rate: float) -> None:
     print(f"\nThe {name} protocol's prompts; times are ms an item")
-    print("workload     tokens    ours  transformers at 16   at its best  of matmul  agreement")
+    print(
+        "workload     tokens    ours  transformers at 16   at its best  careful  of matmul  agree"
+    )
     for kind, row in found["workloads"].items():
         ours, theirs, best = (
             1e3 * row["seconds"],
@@ -168,12 +173,13 @@ def show(name: str, found: Summary, rate: float) -> None:
         )
         print(
             f"{kind:<12}{row['tokens']:7.1f}{ours:8.2f}{theirs:12.2f} ({theirs / ours:4.1f}×)"
-            f"{best:8.2f} ({row['best_batch']:>3}){row['flops'] / row['seconds'] / rate:11.0%}"
-            f"{row['agreement']:11.3f}"
+            f"{best:8.2f} ({row['best_batch']:>3}){1e3 * row['careful_seconds']:9.2f}"
+            f"{row['flops'] / row['seconds'] / rate:11.0%}{row['agreement']:7.3f}"
         )
     print(
         f"Weighted as in the registered study: {found['speedup']:.1f}× transformers at batch 16, "
         f"{found['speedup_over_best_batch']:.1f}× at its best, "
+        f"{found['speedup_over_careful']:.1f}× the careful baseline, "
         f"{found['ceiling_share']:.0%} of the matmul rate",
         flush=True,
     )
@@ -217,19 +223,36 @@ def expect(args: argparse.Namespace) -> Figures:
     return {"phases": phases, "totals": totals, "passed": True}
 
 
+def save(args: argparse.Namespace) -> Figures:
+    from qwen_lesion.tools.bench import compare
+
+    if args.model not in shapes.SHAPES:
+        raise Refusal(f"--save needs a --model with random weights: {', '.join(shapes.SHAPES)}")
+    if args.save.exists():
+        raise Refusal(f"{args.save} exists already: remove it, or name another folder")
+    reader, partial = open_model(args).reader, args.save.with_name(f"{args.save.name}.partial")
+    settings = compare.settings(reader.model.config).to_dict()
+    shapes.save(reader.model, reader.chat, settings, partial)
+    partial.rename(args.save)
+    print(f'Wrote {args.save}. A protocol needs model.chat = "qwen3" to run it.')
+    return {"passed": True}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = console.Parser(prog="python -m tools.bench", description=__doc__)
     add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("--model", help=f"a hub id, a folder, or random weights: {', '.join(shapes.SHAPES)}")
     mode("--estimate", metavar="PROTOCOL", help="print each phase's tokens and expected time")
     mode("--preflight", action="store_true", help="only check that a study can run on this device")
+    mode("--save", metavar="DIR", type=console.path, help="write random weights as a checkpoint")
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
     add("--dtype", choices=("auto", "bfloat16", "float32"))
     add("--batch-size", metavar="N", type=console.positive, help="(what fits)")
     add("--items", metavar="N", type=int, choices=range(16, 3001, 2), help="a task; even, 16-3000")
     add("--json", action="store_true", help="end with one line of JSON")
     args = parser.parse_args(argv)
-    found = (expect if args.estimate else preflight if args.preflight else benchmark)(args)
+    modes = {expect: args.estimate, preflight: args.preflight, save: args.save}
+    found = next((work for work, asked in modes.items() if asked), benchmark)(args)
     if args.json:
         print(json.dumps(found))
     return 0 if found["passed"] else 1

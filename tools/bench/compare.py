@@ -11,7 +11,7 @@ import transformers
 from qwen_lesion import qwen3
 from qwen_lesion.readout import Reader
 from qwen_lesion.tools import reference
-from qwen_lesion.tools.bench import workloads
+from qwen_lesion.tools.bench import careful, workloads
 from qwen_lesion.tools.bench.workloads import Workload
 
 BASELINE_BATCH = 16
@@ -27,13 +27,13 @@ class Timing(TypedDict):
     baseline_seconds: float
     best_seconds: float
     best_batch: int
+    careful_seconds: float
     agreement: float
 
 
-def twin(model: qwen3.Model) -> Any:
-    """A transformers Qwen3 or SmolLM2 on this model's own tensors, with no second copy."""
-    c = model.config
-    config: Any = transformers.AutoConfig.for_model(
+def settings(c: qwen3.Config) -> Any:
+    """Of a Qwen3 or a SmolLM2, as transformers has them."""
+    return transformers.AutoConfig.for_model(
         "qwen3" if c.qk_norm else "llama",
         num_hidden_layers=c.layers,
         hidden_size=c.hidden,
@@ -45,6 +45,11 @@ def twin(model: qwen3.Model) -> Any:
         rms_norm_eps=c.eps,
         rope_parameters={"rope_type": "default", "rope_theta": c.rope_theta},
     )
+
+
+def twin(model: qwen3.Model) -> Any:
+    """A transformers model on this model's own tensors, with no second copy."""
+    config = settings(model.config)
     factory: Any = transformers.AutoModelForCausalLM
     with torch.device("meta"):
         other = factory.from_config(config, dtype=model.dtype)
@@ -93,6 +98,13 @@ def measure(
         )
         theirs[size] = spent / len(part.questions)
 
+    careful_seconds = min(theirs.values())  # attribution has no careful form
+    if work.kind != "attribution":  # all the items, since sorting needs several batches
+        run = partial(careful.baseline, other, reader.chat, work, cut, max(sizes))
+        if on.type == "cuda":
+            run()
+        careful_seconds = workloads.timed(on, run)[1] / items
+
     chosen, expected = work.spread(max(count, BASELINE_BATCH)), results[BASELINE_BATCH]
     agreement: Any
     if work.kind == "answers":
@@ -113,5 +125,6 @@ def measure(
         "baseline_seconds": theirs[BASELINE_BATCH],
         "best_seconds": min(theirs.values()),
         "best_batch": min(theirs, key=theirs.__getitem__),
+        "careful_seconds": careful_seconds,
         "agreement": float(agreement),
     }

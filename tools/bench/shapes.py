@@ -1,14 +1,20 @@
 """Random weights in the shapes of Qwen3, with a stand-in tokenizer: nothing to download."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from qwen_lesion import fixtures, qwen3
+from qwen_lesion.models import checkpoint
+from qwen_lesion.prereg import tensors
 from qwen_lesion.prereg.design import prompts, protocol
 from qwen_lesion.readout import Chat
+from qwen_lesion.runner import journal
 
+SHARD = 11  # tensors in a file: a layer's worth
 EIGHT_B = qwen3.Config(36, 4096, 32, 8, 128, 12288, 151936, 1e-6, 1e6, tied=False, qk_norm=True)
 SHAPES = {
     "tiny": replace(
@@ -33,6 +39,19 @@ def random_model(config: qwen3.Config, device: torch.device, dtype: torch.dtype)
             std = 1.0 if "embed" in name and not config.tied else scale * weight.shape[1] ** -0.5
             weight.normal_(std=std, generator=generator)
     return model
+
+
+def save(model: qwen3.Model, chat: Chat, settings: dict[str, object], folder: Path) -> None:
+    """As a checkpoint with no chat template. Its shards are small, to spare the host's memory."""
+    names, files = list(model.weights), dict[str, str]()
+    for start in range(0, len(names), SHARD):
+        shard = {name: model.weights[name].cpu().clone() for name in names[start : start + SHARD]}
+        journal.write(path := folder / f"model-{start:05}.safetensors", tensors.dump(shard))
+        files |= dict.fromkeys(shard, path.name)
+    journal.write(folder / checkpoint.INDEX, json.dumps({"weight_map": files}).encode())
+    journal.write(folder / "tokenizer.json", chat.tokenizer.to_str().encode())
+    settings = settings | {"tie_word_embeddings": model.config.tied}
+    journal.write(folder / "config.json", json.dumps(settings, indent=2).encode())
 
 
 def stand_in_chat() -> Chat:
