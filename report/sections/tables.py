@@ -125,9 +125,11 @@ def each_lesion(found: Analysis) -> Iterator[doc.Block]:
 
 def strata(found: Analysis) -> doc.Table:
     def accuracy(condition: str, task: str, stratum: str) -> str:
-        if condition not in found.table:
+        measured = found.table[condition][task]["by_stratum"] if condition in found.table else {}
+        if (own := measured.get(stratum)) is None:
             return NOT_EVALUATED
-        return number(found.table[condition][task]["by_stratum"][stratum]["accuracy"])
+        whole = found.table["healthy"][task]["by_stratum"][stratum]["n"]
+        return number(own["accuracy"]) + ("" if own["n"] == whole else f" (on {own['n']})")
 
     names = ("healthy", "targeted", "repaired", "random_heads", "random_neurons")
     return doc.Table(

@@ -199,3 +199,13 @@ def test_the_rank_correlation_is_scipys():
 def test_the_docs_name_every_key_of_the_results(explored):
     docs = (tiny.ROOT / "docs" / "report.md").read_text("utf-8")
     assert [key for key in explored if f"`{key}`" not in docs] == []
+
+
+def test_repair_on_a_subset_is_shown_with_its_count_and_may_lack_a_stratum(evaluated):
+    data = evaluated(aware())
+    strata = data["table"]["repaired"]["facts"]["by_stratum"]
+    lacking, fewer = strata
+    del strata[lacking]
+    strata[fewer] = {"n": 4, "accuracy": 0.75}
+    assert "| not evaluated |" in line(text(data), f"| facts | {lacking} |")
+    assert "| 0.750 (on 4) |" in line(text(data), f"| facts | {fewer} |")
