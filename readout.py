@@ -100,9 +100,9 @@ def generate(
             lane, start, ids = running.span
             running.tokens.append(token)
             finished = token in chat.stop
-            text = chat.decode(running.tokens[:-1] if finished else running.tokens)
-            abandoned = hopeless is not None and hopeless(running.index, text)
-            if finished or abandoned or len(running.tokens) == limit:
+            ended = finished or len(running.tokens) == limit
+            if ended or (hopeless and hopeless(running.index, chat.decode(running.tokens))):
+                text = chat.decode(running.tokens[:-1] if finished else running.tokens)
                 done[running.index] = Reply(text, finished, running.labels, state.clone())
                 free.append(lane)
             else:

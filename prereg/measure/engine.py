@@ -36,8 +36,9 @@ class Engine:
             for losses in readout.losses(self.reader, texts, cut):
                 yield {i: {"loss": loss, "tokens": tokens} for i, (loss, tokens) in losses.items()}
         else:
+            end_early = hopeless if any(prompt.accepted for prompt in prompts) else None
             passes = readout.generate(
-                self.reader, texts, asked.frame, cut, asked.limit, asked.labels, hopeless
+                self.reader, texts, asked.frame, cut, asked.limit, asked.labels, end_early
             )
             for done in passes:
                 yield {index: self.row(asked, reply) for index, reply in done.items()}
