@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ from qwen_lesion import readout
 from qwen_lesion.models.chat import strings
 from qwen_lesion.qwen3 import Cache, Config, Lesion, Span
 
-FAMILIES = ("heads", "neurons")
+Family = Literal["heads", "neurons"]
+FAMILIES: tuple[Family, ...] = ("heads", "neurons")
 CHUNK = 32  # the most items in a pass
 CHUNK_BYTES = 1 << 30  # the most keys and values that a pass keeps for its gradients
 

@@ -13,7 +13,7 @@ from qwen_lesion.explore.questions import Curve, Findings, Setting, size_of, ski
 from qwen_lesion.lab import Estimate
 from qwen_lesion.lab.answers import HEALTHY, Figures
 from qwen_lesion.lab.table import clipped
-from qwen_lesion.prereg.measure.requests import FAMILIES
+from qwen_lesion.lesion import FAMILIES
 from qwen_lesion.report import document as doc
 from qwen_lesion.report import style
 

@@ -9,8 +9,8 @@ import numpy as np
 from qwen_lesion.explore import selection
 from qwen_lesion.lab import Cut, Problems, Ranking, Run, readouts
 from qwen_lesion.lab.answers import Figures
+from qwen_lesion.lesion import FAMILIES, Family
 from qwen_lesion.prereg import Refusal
-from qwen_lesion.prereg.measure.requests import FAMILIES, Family
 from qwen_lesion.qwen3 import ModelError
 
 TINY = 20_000_000  # parameters: up to here, a CPU can afford the large effort

@@ -74,7 +74,8 @@ class Model:
 
         means, sums = self.survey([target, *others])
         parts = [lesion.contributions(self.config, own, means.table.double()) for own in sums]
-        order, scores = {}, {}
+        order: dict[str, list[int]] = {}
+        scores: dict[str, list[float]] = {}
         for family in lesion.FAMILIES:
             own, *rest = (part[family][0] for part in parts)
             order[family], every = lesion.rank(own, rest)

@@ -58,7 +58,7 @@ def survey(network: Network, items: Items) -> Survey:
 
     means = (tokens(prompt) @ activation / tokens(prompt).sum(1, keepdim=True)).mean(0)
     table = tokens(scored) @ (gradient * (activation - means)) / members.sum(1, keepdim=True)
-    scores = {}
+    scores: dict[str, Tensor] = {}
     for family in lesion.FAMILIES:
         own = lesion.coordinates(c, table.view(len(SKILLS), c.layers, -1), family).sum(-1)
         others = (own.sum(0) - own) / (len(SKILLS) - 1)

@@ -6,10 +6,11 @@ from fractions import Fraction
 from itertools import pairwise
 
 from qwen_lesion import fixtures, lesion
+from qwen_lesion.lesion import FAMILIES, Family
 from qwen_lesion.prereg.decide.gates import exactly
 from qwen_lesion.prereg.decide.records import Controls, RandomControl
 from qwen_lesion.prereg.decide.study import Study
-from qwen_lesion.prereg.measure.requests import FAMILIES, Family, LesionSpec
+from qwen_lesion.prereg.measure.requests import LesionSpec
 
 
 def controls(study: Study) -> Controls:

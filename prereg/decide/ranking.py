@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from qwen_lesion import lesion
+from qwen_lesion.lesion import FAMILIES, Family
 from qwen_lesion.prereg import tensors
 from qwen_lesion.prereg.decide.records import Rank, Ranking
 from qwen_lesion.prereg.decide.study import Study
 from qwen_lesion.prereg.design import prompts
-from qwen_lesion.prereg.measure.requests import FAMILIES, Family
 from qwen_lesion.prereg.stored import sha256
 from qwen_lesion.readout import Reader
 

@@ -2,10 +2,11 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+from qwen_lesion.lesion import Family
 from qwen_lesion.prereg.conclude.records import Interval, Signal
 from qwen_lesion.prereg.design.prompts import Control
 from qwen_lesion.prereg.design.schema import Model
-from qwen_lesion.prereg.measure.requests import Family, StoredLesion
+from qwen_lesion.prereg.measure.requests import StoredLesion
 
 
 class Phase(TypedDict):

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 
 from qwen_lesion import fixtures, lesion
+from qwen_lesion.lesion import FAMILIES
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.prereg.decide.records import Place, Register
 from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.prereg.design.schema import Protocol
-from qwen_lesion.prereg.measure.requests import FAMILIES
 from qwen_lesion.prereg.stored import digest
 from qwen_lesion.qwen3 import Config, Model
 from qwen_lesion.readout import Chat

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from qwen_lesion import stats
+from qwen_lesion.lesion import FAMILIES
 from qwen_lesion.prereg.conclude.records import Interval
 from qwen_lesion.prereg.decide.gates import exactly, verdict
 from qwen_lesion.prereg.decide.records import L1, Attempt, Size, Split
 from qwen_lesion.prereg.decide.study import Study
 from qwen_lesion.prereg.design import schema
 from qwen_lesion.prereg.design.items import Partition
-from qwen_lesion.prereg.measure.requests import FAMILIES, LesionSpec, StoredLesion
+from qwen_lesion.prereg.measure.requests import LesionSpec, StoredLesion
 
 
 def l1(study: Study) -> L1:

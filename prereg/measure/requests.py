@@ -5,11 +5,10 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
+from qwen_lesion.lesion import Family
 from qwen_lesion.prereg.stored import digest
 from qwen_lesion.readout import Frame
 
-Family = Literal["heads", "neurons"]
-FAMILIES: tuple[Family, ...] = ("heads", "neurons")
 # "sham" writes the sites' own values back, and "repaired" follows a real cut (S24).
 Mode = Literal["cut", "sham", "repaired"]
 
