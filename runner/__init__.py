@@ -1,6 +1,8 @@
 """What only runs the study: folders, options, devices and the terminal. It decides nothing."""
 
+import ctypes
 import os
+import platform
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +11,7 @@ from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
 QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # of v2, and of v1
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
 
 
 @contextmanager
@@ -36,6 +39,13 @@ def share_cores() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(cores))
 
 
+def reuse_memory() -> None:
+    """glibc gives large blocks back at once, so that every matmul would write to new pages."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
 @contextmanager
 def starting() -> Iterator[None]:
     """Around a program's imports, which take seconds and cannot be unwound half way."""
@@ -50,5 +60,6 @@ def starting() -> Iterator[None]:
         os._exit(128 + number)
 
     share_cores()
+    reuse_memory()
     with on_signals(leave):
         yield
