@@ -39,7 +39,7 @@ def test_l1s_bounds_hold_on_exact_counts(target, other, ratio, passed):
     study = damaged(
         {(1, "heads"): (target, other)}, lambda ask: 1 + math.log(ratio) * bool(ask.cut)
     )
-    found = selection.attempt(study, LesionSpec("heads", (0,), 0), study.dev, whole=True)
+    found = selection.all_bounds(study, LesionSpec("heads", (0,), 0), study.dev)
     assert (found["passed"], found["perplexity_ratio"]["estimate"]) == (
         passed,
         pytest.approx(ratio),
@@ -66,6 +66,25 @@ def test_l1_confirms_the_smallest_that_passes_and_finds_the_second_family():
     ]  # one set counts once
     assert order(found["second_family_attempts"]) == [(n, "neurons") for n in (16, 32, 64)]
     assert found["second_family"] == [LesionSpec("neurons", tuple(range(64)), 0).stored()]
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(st.randoms(use_true_random=False))
+def test_the_short_screen_chooses_what_a_screen_of_every_bound_does(random):
+    grid = [(n // 16, "heads") for n in SIZES] + [(n, "neurons") for n in SIZES]
+    wrong = {own: (random.choice([0, 170, 190, 400]), random.choice([25, 35, 90])) for own in grid}
+    study = damaged(wrong)
+    cuts, part = selection.candidates(study, 0)[0], study.dev.subset(200, 101)
+    found = selection.select(study, 0)
+    first = [cut for cut in cuts if selection.all_bounds(study, cut, part)["passed"]][:1]
+    expected = selection.confirm(study, first + [cut for cut in cuts if cut not in first])
+    assert found["confirmations"] == list(expected.values())
+
+
+def test_the_screen_tries_the_other_bounds_only_where_they_can_matter():
+    wrong = {(2, "heads"): (300, 90), (4, "heads"): (300, 0), (8, "heads"): (300, 0)}
+    screened = selection.select(damaged(wrong), 0)["screened"]
+    assert order(c for c in screened if "perplexity_ratio" in c) == [(2, "heads"), (4, "heads")]
 
 
 def test_after_a_failed_confirmation_the_rest_is_tried_screen_failures_included():

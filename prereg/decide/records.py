@@ -78,7 +78,7 @@ class Rank(Phase):
 
 
 class Attempt(TypedDict):
-    """A candidate against L1's bounds. A confirmation that misses the target's has no more."""
+    """A candidate against L1's bounds. One that was tried on the target alone has not passed."""
 
     family: Family
     size: int

@@ -63,65 +63,77 @@ def candidates(study: Study, split: int) -> tuple[list[LesionSpec], list[Size]]:
 def select(study: Study, split: int) -> Split:
     """Screen the whole grid, then confirm the smallest that passed, and then the rest in order."""
     rule = study.protocol["splits"]
-    screen = study.dev.subset(rule["screen"], rule["seeds"][split])
+    part = study.dev.subset(rule["screen"], rule["seeds"][split])
     grid, unavailable = candidates(study, split)
-    screened = {}
-    for cut in study.source.store.progress("screen", grid):
-        study.source.answers(screen.items, cut, end_early=True)  # all tasks in one batch
-        screened[cut] = attempt(study, cut, screen, whole=True)
-
-    smallest_passing = [cut for cut in grid if screened[cut]["passed"]][:1]
-    the_rest = [cut for cut in grid if cut not in smallest_passing]
-    tried = confirm(study, smallest_passing + the_rest)
-
-    # A confirmation that stopped at the target has only its screen's word on the other bounds.
-    known = [screened[cut] | found | {"cut": cut.stored()} for cut, found in tried.items()]
-    passing = [found for found in known if found["passed"]]
-    chosen = min(
-        passing or known, key=lambda found: miss(found, study.protocol["l1"]), default=None
-    )
+    screened = screen(study, grid, part)
+    tried = confirm(study, sorted(grid, key=lambda cut: not screened[cut]["passed"]))
+    passing = [cut for cut in tried if tried[cut]["passed"]]
+    if not passing:  # the best is judged by all three bounds, so the screen must have them all
+        screened = {cut: all_bounds(study, cut, part) for cut in grid}
+    known = [screened[cut] | tried[cut] | {"cut": cut.stored()} for cut in passing or tried]
     return {
         "seed": rule["seeds"][split],
         "screened": list(screened.values()),
         "confirmations": list(tried.values()),
         "unavailable": unavailable,
         "confirmed": bool(passing),
-        "chosen": chosen,
+        "chosen": min(known, key=lambda found: miss(found, study.protocol["l1"]), default=None),
     }
+
+
+def screen(study: Study, grid: Sequence[LesionSpec], part: Partition) -> dict[LesionSpec, Attempt]:
+    """Only the first to pass matters, so larger candidates are tried on the target alone."""
+    screened, trial = {}, attempt
+    for cut in study.source.store.progress("screen", grid):
+        screened[cut] = trial(study, cut, part)
+        if screened[cut]["passed"]:
+            trial = on_target
+    return screened
 
 
 def confirm(study: Study, order: Sequence[LesionSpec]) -> dict[LesionSpec, Attempt]:
     """Attempts on all of dev, up to the first that passes."""
     tried = {}
     for cut in study.source.store.progress("confirm", order):
-        tried[cut] = attempt(study, cut, study.dev, whole=False)
+        tried[cut] = attempt(study, cut, study.dev)
         if tried[cut]["passed"]:
             break
     return tried
 
 
-def attempt(study: Study, cut: LesionSpec, part: Partition, *, whole: bool) -> Attempt:
-    """S22's three bounds. Unless `whole`, one that misses the target bound goes no further."""
-    protocol, rule = study.protocol, study.protocol["l1"]
-    drop = study.source.drop(part.of(protocol["target"]), cut)
-    enough = drop >= exactly(rule["min_target_drop"])
-    found: Attempt = {
+def attempt(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
+    """S22: a candidate that misses the target's bound goes no further."""
+    trial = all_bounds if costs_enough(study, cut, part) else on_target
+    return trial(study, cut, part)
+
+
+def costs_enough(study: Study, cut: LesionSpec, part: Partition) -> bool:
+    drop = study.source.drop(part.of(study.protocol["target"]), cut)
+    return drop >= exactly(study.protocol["l1"]["min_target_drop"])
+
+
+def on_target(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
+    return {
         "family": cut.family,
         "size": len(cut.components),
-        "target_drop": float(drop),
+        "target_drop": float(study.source.drop(part.of(study.protocol["target"]), cut)),
         "passed": False,
     }
-    if not (enough or whole):
-        return found
+
+
+def all_bounds(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
+    """S22's three."""
+    protocol, rule = study.protocol, study.protocol["l1"]
+    study.source.answers(part.items, cut, end_early=True)  # all tasks in one batch
     others = {task: study.source.drop(part.of(task), cut) for task in protocol["off_target"]}
     ratio = perplexity_ratio(study, cut)
     spares_others = max(others.values()) <= exactly(rule["max_off_target_drop"])
     stays_fluent = ratio["estimate"] < rule["perplexity_ratio_below"]
-    return found | {
+    return on_target(study, cut, part) | {
         "off_target_drops": {task: float(value) for task, value in others.items()},
         "perplexity_ratio": ratio,
         "inside_other_bounds": spares_others and stays_fluent,
-        "passed": enough and spares_others and stays_fluent,
+        "passed": costs_enough(study, cut, part) and spares_others and stays_fluent,
     }
 
 

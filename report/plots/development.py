@@ -124,10 +124,12 @@ def sizes(result: Result) -> doc.Figure:
     names = marks.names(dev.tasks, "task", 16)
     for family, drops, fluency in zip(FAMILIES, panels[:2], panels[2:], strict=True):
         screens = [[c for c in split["screened"] if c["family"] == family] for split in splits]
+        whole = [[c for c in screen if "perplexity_ratio" in c] for screen in screens]
         for k, (task, name) in enumerate(zip(dev.tasks, names, strict=True)):
-            series = [{c["size"]: drop(c, task) for c in screen} for screen in screens]
+            tried = screens if task == dev.target else whole
+            series = [{c["size"]: drop(c, task) for c in screen} for screen in tried]
             curves(drops, series, marks.series(k) | {"label": name})
-        series = [{c["size"]: c["perplexity_ratio"]["estimate"] for c in own} for own in screens]
+        series = [{c["size"]: c["perplexity_ratio"]["estimate"] for c in own} for own in whole]
         curves(fluency, series, {"color": style.INK, "marker": "o"})
         drops.axhline(rule["min_target_drop"], **style.GUIDE, label="L1: least target drop")
         drops.axhline(rule["max_off_target_drop"], **style.BOUND, label="L1: most harm elsewhere")
@@ -151,7 +153,8 @@ def sizes(result: Result) -> doc.Figure:
     caption = (
         "The top-ranked components are lesioned and each split's screen is answered. Thick lines "
         "are means over the splits, and thin ones the splits. A lesion needs the target at or "
-        "above the dashed line, and the rest under the dotted ones."
+        "above the dashed line, and the rest under the dotted ones. Those are measured only where "
+        "they could change the choice."
         + f" Perplexity ratios above {ceiling:.1f} run off the top."
         * int(top > ceiling)
     )
@@ -160,7 +163,7 @@ def sizes(result: Result) -> doc.Figure:
 
 
 def drop(candidate: Attempt, task: str) -> float:
-    return float(candidate["off_target_drops"].get(task, candidate["target_drop"]))
+    return float(candidate.get("off_target_drops", {}).get(task, candidate["target_drop"]))
 
 
 def curves(axes: Axes, series: list[dict[int, float]], look: marks.Look) -> None:

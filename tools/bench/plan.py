@@ -7,6 +7,7 @@ from qwen_lesion.prereg.design.plan import Plan
 # What only the data can decide. The study is taken to run to its end, with a second family
 # and both readout controls.
 CONFIRMATIONS = 4  # a split, before one passes
+FULL_SCREENS = 2  # a split: candidates that meet the target's bound, up to the first that passes
 UNDONE = ("answers", "confidence", "history")  # what sham and repaired each measure
 
 
@@ -45,8 +46,9 @@ def plan(study: Plan) -> list[Calls]:
         Calls("r1", "answers", 1, dev),
         Calls("r2", "answers", 1, (tasks - 1) * dev),
         Calls("rank", "attribution", tasks, dev),
-        Calls("l1", "answers", splits * grid, tasks * screen),
-        Calls("l1", "fluency", splits * grid + 1, paragraphs),
+        Calls("l1", "target", splits * grid, screen),
+        Calls("l1", "answers", splits * FULL_SCREENS, (tasks - 1) * screen),
+        Calls("l1", "fluency", splits * FULL_SCREENS + 2, paragraphs),
         Calls("l1", "target", lesions * CONFIRMATIONS, dev - screen),
         Calls("l1", "answers", (tasks - 1) * lesions, dev - screen),
         Calls("l2", "target", 2 * lesions, dev),
