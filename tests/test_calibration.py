@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from qwen_lesion.prereg.conclude import analysis, bootstrap, rungs
+from qwen_lesion.prereg.design.protocol import load
 from qwen_lesion.tools import calibration_tables, simulate
 from qwen_lesion.tools.calibrate import __main__ as command
 from qwen_lesion.tools.calibrate import errors, registered
@@ -121,3 +122,16 @@ def test_the_stored_result_is_what_the_code_gives():
     stored = STORED["answer"]
     found = command.answer_rates("task-aware", stored["studies"], protocol(stored["draws"]))
     assert found == stored["worlds"]["task-aware"]
+
+
+@pytest.mark.parametrize("name", ["granite-2b-letters", "granite-2b-yes-no", "smollm3-3b-yes-no"])
+@pytest.mark.slow
+def test_a_sealed_studys_sizes_tell_an_index_of_0_from_a_half(name, monkeypatch):
+    def said_no(world):
+        size, true = own["items"]["holdout"], errors.truth(WORLDS[world], 600)
+        found = errors.rates(WORLDS[world], true, size, range(100), protocol(399))
+        return [cell["declared"].get("no", 0) for cell in found.values()]
+
+    own = load(name)
+    monkeypatch.setattr(errors, "COUNTS", (1, len(own["splits"]["seeds"])))
+    assert (said_no("difficulty"), said_no("borderline")) == ([100, 100], [0, 0])
