@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -53,6 +55,28 @@ def test_the_careful_baseline_gives_what_the_plain_one_does(reader, cut, monkeyp
         assert found == expected
     else:
         torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=1e-2, atol=0)
+
+
+@pytest.mark.slow
+def test_nnsight_gives_what_the_engine_does():
+    """In a process of its own, since nnsight patches torch."""
+    options = [
+        "--model",
+        "tiny",
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+        "--items",
+        "16",
+        "--nnsight",
+        "--json",
+    ]
+    command = [sys.executable, "-m", "tools.bench", *options]
+    output = subprocess.check_output(command, cwd=tiny.ROOT, text=True)
+    found = json.loads(output.splitlines()[-1])["prompts"]["registered"]
+    assert all(row["agreement"] > 0.999 for row in found["workloads"].values())
+    assert "speedup_over_nnsight" in found
 
 
 def test_saved_random_weights_load_as_they_were_and_replace_nothing(capsys, tmp_path):

@@ -7,6 +7,7 @@ times it.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from qwen_lesion.qwen3 import Lesion
 
 Ids = Sequence[Sequence[int]]
+Edits = dict[tuple[int, str], tuple[Tensor, Tensor]]  # columns and values, by layer and family
 
 
 def load(
@@ -51,15 +53,14 @@ def hooked(model: Any, hook: Callable[[int, str, Tensor], Tensor]) -> Iterator[N
         yield
 
 
-@contextmanager
-def lesioned(model: Any, lesion: Lesion | None) -> Iterator[None]:
+def edits(model: Any, lesion: Lesion | None) -> Edits:
     width = model.get_decoder().layers[0].self_attn.head_dim
     sites: dict[tuple[int, str], dict[int, float]] = {}
     for (layer, head), mean in lesion.heads.items() if lesion else ():
         sites.setdefault((layer, "heads"), {}).update(enumerate(mean.tolist(), head * width))
     for (layer, neuron), value in lesion.neurons.items() if lesion else ():
         sites.setdefault((layer, "neurons"), {})[neuron] = float(value)
-    edits = {
+    return {
         site: (
             torch.tensor(list(values), device=model.device),
             torch.tensor(list(values.values()), device=model.device).to(model.dtype),
@@ -67,11 +68,15 @@ def lesioned(model: Any, lesion: Lesion | None) -> Iterator[None]:
         for site, values in sites.items()
     }
 
+
+@contextmanager
+def lesioned(model: Any, lesion: Lesion | None) -> Iterator[None]:
+    found = edits(model, lesion)
     strength = lesion.strength if lesion and not lesion.sham else 0
 
     def overwrite(layer: int, family: str, x: Tensor) -> Tensor:
-        if (layer, family) in edits:
-            columns, values = edits[layer, family]
+        if (layer, family) in found:
+            columns, values = found[layer, family]
             x[..., columns] = values if strength == 1 else x[..., columns].lerp(values, strength)
         return x
 
@@ -105,15 +110,17 @@ def complete(
     model: Any, batch: dict[str, Tensor], stop: Sequence[int], limit: int, cache: Any = None
 ) -> list[list[int]]:
     """The same for padded prompts, whose first tokens may be in a cache."""
+    rows = model.generate(**batch, generation_config=greedy(stop, limit), past_key_values=cache)
+    return [until(stop, row) for row in rows[:, batch["input_ids"].shape[1] :].tolist()]
+
+
+def greedy(stop: Sequence[int], limit: int) -> Any:
     settings: Any = transformers.GenerationConfig
-    greedy = settings(
-        do_sample=False, max_new_tokens=limit, eos_token_id=stop, pad_token_id=stop[0]
-    )
-    rows = model.generate(**batch, generation_config=greedy, past_key_values=cache)
-    rows = rows[:, batch["input_ids"].shape[1] :]
-    return [
-        row[: next((i for i, t in enumerate(row) if t in stop), limit)] for row in rows.tolist()
-    ]
+    return settings(do_sample=False, max_new_tokens=limit, eos_token_id=stop, pad_token_id=stop[0])
+
+
+def until(stop: Sequence[int], row: Sequence[int]) -> list[int]:
+    return list(takewhile(lambda token: token not in stop, row))
 
 
 def attribution(model: Any, prompts: Ids, answers: Ids) -> Tensor:

@@ -8,8 +8,10 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Literal, NamedTuple, NotRequired, TypedDict
 
 from qwen_lesion.runner import starting
 
@@ -30,13 +32,14 @@ if TYPE_CHECKING:  # only the comparison needs transformers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_REPLY = 4  # tokens. Random weights never stop, so they get a right answer's usual length.
-# Equal replies; 1 − the relative error of the labels' probabilities; the cosine of attributions.
 # bfloat16 turns close calls either way, as it does between two batch sizes of transformers.
 AGREEMENT = {"answers": 0.5, "confidence": 0.8, "history": 0.8, "attribution": 0.95}
 
 
 Figures = dict[str, object]  # as --json prints them
-Summed = Literal["flops", "seconds", "baseline_seconds", "best_seconds", "careful_seconds"]
+Summed = Literal[
+    "flops", "seconds", "baseline_seconds", "best_seconds", "careful_seconds", "nnsight_seconds"
+]
 
 
 class Summary(TypedDict):
@@ -44,6 +47,7 @@ class Summary(TypedDict):
     speedup: float
     speedup_over_best_batch: float
     speedup_over_careful: float
+    speedup_over_nnsight: NotRequired[float]
     ceiling_share: float
 
 
@@ -91,10 +95,14 @@ def benchmark(args: argparse.Namespace) -> Figures:
     model, gpu = reader.model, reader.model.device.type == "cuda"
     items = workloads.draw(args.items or (600 if gpu else 36))
     count, sizes = (96, (64, 256)) if gpu else (16, (32,))
+    build = partial(compare.twin, model)
     if folder and model.config.departures():
-        other = reference.load(folder, model.device, model.dtype)
-    else:
-        other = compare.twin(model)
+        build = partial(reference.load, folder, model.device, model.dtype)
+    other, in_nnsight = build(), None
+    if args.nnsight:
+        from qwen_lesion.tools.bench import traced
+
+        in_nnsight = partial(traced.baseline, traced.wrap(build()))
     cut = workloads.some_lesion(model.config)
     rate = workloads.matmul_rate(model.device, model.dtype)
     found: Figures = {
@@ -125,7 +133,7 @@ def benchmark(args: argparse.Namespace) -> Figures:
                 workloads.perform(reader, few, cut)  # to warm up
                 # Attribution is a two-hundredth of the study, and costs transformers much memory.
                 share = (16, ()) if work.kind == "attribution" else (count, sizes)
-                rows[key] = compare.measure(other, reader, work, cut, *share)
+                rows[key] = compare.measure(other, reader, work, cut, *share, in_nnsight)
         table = {work.kind: rows[work.kind, work.frame] for work in works[name]}
         summaries[name] = summary(table, weights, rate)
         show(name, summaries[name], rate)
@@ -151,13 +159,16 @@ def summary(table: dict[str, "Timing"], weights: Mapping[str, float], rate: floa
     def total(key: Summed) -> float:
         return sum(weights[kind] * row[key] for kind, row in table.items())
 
-    return {
+    found: Summary = {
         "workloads": table,
         "speedup": total("baseline_seconds") / total("seconds"),
         "speedup_over_best_batch": total("best_seconds") / total("seconds"),
         "speedup_over_careful": total("careful_seconds") / total("seconds"),
         "ceiling_share": total("flops") / total("seconds") / rate,
     }
+    if all("nnsight_seconds" in row for row in table.values()):
+        found["speedup_over_nnsight"] = total("nnsight_seconds") / total("seconds")
+    return found
 
 
 def show(name: str, found: Summary, rate: float) -> None:
@@ -183,6 +194,8 @@ def show(name: str, found: Summary, rate: float) -> None:
         f"{found['ceiling_share']:.0%} of the matmul rate",
         flush=True,
     )
+    if "speedup_over_nnsight" in found:
+        print(f"It is {found['speedup_over_nnsight']:.1f}× nnsight at batch 16.", flush=True)
 
 
 def preflight(args: argparse.Namespace) -> Figures:
@@ -249,8 +262,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--dtype", choices=("auto", "bfloat16", "float32"))
     add("--batch-size", metavar="N", type=console.positive, help="(what fits)")
     add("--items", metavar="N", type=int, choices=range(16, 3001, 2), help="a task; even, 16-3000")
+    add("--nnsight", action="store_true", help="time nnsight too, which must be installed")
     add("--json", action="store_true", help="end with one line of JSON")
     args = parser.parse_args(argv)
+    if args.nnsight and not find_spec("nnsight"):
+        raise Refusal("--nnsight needs that package: pip install nnsight")
     modes = {expect: args.estimate, preflight: args.preflight, save: args.save}
     found = next((work for work, asked in modes.items() if asked), benchmark)(args)
     if args.json:

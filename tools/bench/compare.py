@@ -1,20 +1,22 @@
 """One workload on the engine and on transformers, side by side, with the very same weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypedDict
+from statistics import fmean
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 import transformers
 
 from qwen_lesion import qwen3
-from qwen_lesion.readout import Reader
+from qwen_lesion.readout import Chat, Reader, Reply
 from qwen_lesion.tools import reference
 from qwen_lesion.tools.bench import careful, workloads
 from qwen_lesion.tools.bench.workloads import Workload
 
 BASELINE_BATCH = 16
+Traced = Callable[[Chat, Workload, qwen3.Lesion, int], list[Any]]  # `traced.baseline` on a model
 
 
 class Timing(TypedDict):
@@ -28,6 +30,7 @@ class Timing(TypedDict):
     best_seconds: float
     best_batch: int
     careful_seconds: float
+    nnsight_seconds: NotRequired[float]
     agreement: float
 
 
@@ -81,7 +84,13 @@ def baseline(other: Any, reader: Reader, work: Workload, cut: qwen3.Lesion, batc
 
 
 def measure(
-    other: Any, reader: Reader, work: Workload, cut: qwen3.Lesion, count: int, sizes: Sequence[int]
+    other: Any,
+    reader: Reader,
+    work: Workload,
+    cut: qwen3.Lesion,
+    count: int,
+    sizes: Sequence[int],
+    traced: Traced | None = None,
 ) -> Timing:
     """Seconds an item on both sides. transformers gets `count` items, or at least one batch."""
     on, items = reader.model.device, len(work.questions)
@@ -105,19 +114,9 @@ def measure(
             run()
         careful_seconds = workloads.timed(on, run)[1] / items
 
-    chosen, expected = work.spread(max(count, BASELINE_BATCH)), results[BASELINE_BATCH]
-    agreement: Any
-    if work.kind == "answers":
-        agreement = np.mean(
-            [found[i].text == text for i, text in zip(chosen, expected, strict=True)]
-        )
-    elif work.kind == "attribution":
-        ours = workloads.attribution(reader, work.take(chosen))
-        agreement = torch.cosine_similarity(ours.flatten(), expected.flatten(), dim=0).item()
-    else:
-        labels = np.array([found[i].labels for i in chosen])
-        agreement = 1 - np.abs(labels - expected).sum() / np.sum(expected)
-    return {
+    chosen = work.spread(max(count, BASELINE_BATCH))
+    part, replies = work.take(chosen), [found[i] for i in chosen if found]
+    timing: Timing = {
         "items": items,
         "tokens": tokens / items,
         "flops": workloads.needed_flops(reader.model.config, tokens, read) / items,
@@ -126,5 +125,23 @@ def measure(
         "best_seconds": min(theirs.values()),
         "best_batch": min(theirs, key=theirs.__getitem__),
         "careful_seconds": careful_seconds,
-        "agreement": float(agreement),
+        "agreement": agreement(reader, part, replies, results[BASELINE_BATCH]),
     }
+    if traced and work.kind == "attribution":  # it has no traced form either
+        timing["nnsight_seconds"] = timing["baseline_seconds"]
+    elif traced:
+        got, spent = workloads.timed(on, partial(traced, reader.chat, part, cut, BASELINE_BATCH))
+        timing["nnsight_seconds"] = spent / len(chosen)
+        timing["agreement"] = min(timing["agreement"], agreement(reader, part, replies, got))
+    return timing
+
+
+def agreement(reader: Reader, work: Workload, replies: Sequence[Reply], expected: Any) -> float:
+    """Equal replies; the cosine of attributions; or 1 − the labels' relative error."""
+    if work.kind == "answers":
+        return fmean(reply.text == text for reply, text in zip(replies, expected, strict=True))
+    if work.kind == "attribution":
+        ours = workloads.attribution(reader, work)
+        return torch.cosine_similarity(ours.flatten(), expected.flatten(), dim=0).item()
+    labels = np.array([reply.labels for reply in replies])
+    return float(1 - np.abs(labels - expected).sum() / np.sum(expected))
