@@ -6,13 +6,22 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCE := $(wildcard *.py) $(filter-out tests/,$(dir $(wildcard */__init__.py)))
 
-.PHONY: demo quick test test-slow gpu-check lint
+.PHONY: demo quick check-results test test-slow gpu-check lint
 
 demo: .venv/user
 	$(BIN)/python run.py --protocol protocols/planted-aware.toml --out runs/demo
 
 quick: .venv/user
 	$(BIN)/python run.py --protocol protocols/quick.toml --out runs/quick --keep-going
+
+# Each bundle is checked by the code that it carries, which this checkout may have outgrown.
+check-results: .venv/user
+	for study in $(dir $(wildcard docs/results/*/bundle.tar)); do \
+	    rm -rf build/bundle && mkdir -p build/bundle && tar -xf $${study}bundle.tar -C build/bundle && \
+	    echo "== $$study" && \
+	    $(BIN)/python build/bundle/verify.py $${study}bundle.tar --check --results $${study}results.json \
+	        $$(test -f $${study}revealed.tar && echo --revealed $${study}revealed.tar) || exit 1; \
+	done
 
 test: lint
 	$(PYTEST)
