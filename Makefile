@@ -16,7 +16,7 @@ quick: .venv/user
 
 # Each bundle is checked by the code that it carries, which this checkout may have outgrown.
 check-results: .venv/user
-	for study in $(dir $(wildcard docs/results/*/bundle.tar)); do \
+	@for study in $(dir $(wildcard docs/results/*/bundle.tar)); do \
 	    rm -rf build/bundle && mkdir -p build/bundle && tar -xf $${study}bundle.tar -C build/bundle && \
 	    echo "== $$study" && \
 	    $(BIN)/python build/bundle/verify.py $${study}bundle.tar --check --results $${study}results.json \
