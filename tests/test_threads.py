@@ -1,4 +1,5 @@
 import os
+import platform
 import subprocess
 import sys
 
@@ -50,3 +51,19 @@ def test_a_program_sets_its_threads_to_sleep_before_torch_loads():
         check=True,
     )
     assert "GOMP_SPINCOUNT = '0'" in ended.stderr
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's allocator")
+def test_a_freed_block_is_used_again_without_new_page_faults():
+    def faults(setup):
+        code = f"""
+import resource
+from qwen_lesion import runner
+{setup}
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+for _ in range(10):
+    b"x" * (64 << 20)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)"""
+        return int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
+
+    assert 5 * faults("with runner.starting(): pass") < faults("")
