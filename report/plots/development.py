@@ -144,6 +144,8 @@ def sizes(result: Result) -> doc.Figure:
         fluency.set(xlabel=f"{family} lesioned")
         if not ticks:
             marks.say(drops, f"too few {family} were eligible")
+        elif not any(whole):
+            marks.say(fluency, "not needed for the choice")
     panels[0].set(ylabel="accuracy drop")
     # The bound must stay readable beside a lesion that wrecks the model.
     bottom, top = min(1, *(axes.dataLim.y0 for axes in panels[2:])) - 0.01, panels[2].get_ylim()[1]

@@ -13,7 +13,10 @@ from qwen_lesion.report import markdown, study
 from qwen_lesion.report.result import Result
 from tests import handmade, tiny
 
-PUBLISHED = tiny.ROOT / "docs" / "results"  # results of format 1, as that version wrote them
+# Results of format 1, as that version wrote them: a gate stop, and two runs that went on past one.
+STOP = tiny.ROOT / "docs/results/smollm2-1.7b"
+ONE_LESION = tiny.ROOT / "tests/released/smollm2-1.7b-exploratory"
+QUICK = tiny.ROOT / "tests/released/smollm2-360m-quick"
 FOREIGN = (
     "<script>alert(1)</script> | *a* _b_ `c` [d](http://e) ![f](g) $\\frac{$ &amp; 猫\n# h\x1b"
 )

@@ -15,7 +15,7 @@ from qwen_lesion.report import comparison, study
 from qwen_lesion.runner import journal
 from tests import studies, tiny
 from tests.report import pages
-from tests.report.pages import FOREIGN, PUBLISHED, Page, aware, draw, lone, saved
+from tests.report.pages import FOREIGN, QUICK, Page, aware, draw, lone, saved
 
 
 def refusal(capsys, *argv):
@@ -248,7 +248,7 @@ def test_runs_are_compared_across_formats_and_tasks(evaluated, stop_at, tmp_path
     data = evaluated(aware())
     data["provenance"]["model"]["id"] = FOREIGN
     runs = [saved(data, tmp_path / "a" / "run"), saved(stop_at("pilot"), tmp_path / "b" / "run")]
-    runs += [saved(pages.stored(PUBLISHED / "smollm2-360m-quick"), tmp_path / "$\\frac{$ 猫")]
+    runs += [saved(pages.stored(QUICK), tmp_path / "$\\frac{$ 猫")]
     assert draw(*runs, "--out", tmp_path / "out") == 0
     report = (tmp_path / "out" / "comparison.md").read_text("utf-8")
     assert "| run (1) | run (2) |" in report

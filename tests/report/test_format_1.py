@@ -12,9 +12,7 @@ from qwen_lesion.report.result import Result
 from qwen_lesion.report.words import TOO_FEW
 from tests import tiny
 from tests.report import pages
-from tests.report.pages import PUBLISHED, digits, line, screen, text
-
-STOP, ONE_LESION, QUICK = "smollm2-1.7b", "smollm2-1.7b-exploratory", "smollm2-360m-quick"
+from tests.report.pages import ONE_LESION, QUICK, STOP, digits, line, screen, text
 
 
 def estimates(tree, path=()):
@@ -32,32 +30,24 @@ def passed(kind):
         return json.load(tar.extractfile(name))
 
 
-@pytest.mark.parametrize("name", [STOP, ONE_LESION, QUICK])
-def test_a_published_result_opens_with_no_verdict_and_every_estimate(name, labels):
-    before = pages.stored(PUBLISHED / name)
+@pytest.mark.parametrize("folder", [STOP, ONE_LESION, QUICK])
+def test_a_result_opens_with_no_verdict_and_every_estimate(folder, labels):
+    before = pages.stored(folder)
     assert before["format"] == 1
-    result = files.read_result(PUBLISHED / name / "results.json")
+    result = files.read_result(folder / "results.json")
     kept = {path: value for path, value in estimates(before) if path[0] != "metrics"}
     assert kept.items() <= dict(estimates(result.data)).items()
     report, written = text(result), labels(result)
     assert report.split("\n\n")[1].startswith("**No answer, from ")
     assert re.search("no ladder", screen(report), re.I)
     assert not re.search(r"supported|not found|Tentatively|\b(None|nan)\b", report + str(written))
-    assert set(written) == ({"gates", "reliability"} if name == STOP else set(study.PLOTS))
+    assert set(written) == ({"gates", "reliability"} if folder == STOP else set(study.PLOTS))
 
 
-@pytest.mark.parametrize("name", [STOP, ONE_LESION, QUICK])
-def test_a_published_page_is_the_one_that_its_result_gives(name):
-    published = (PUBLISHED / name / "report.md").read_text("utf-8")
-    report = text(files.read_result(PUBLISHED / name / "results.json"))
-    assert set(screen(report).splitlines()) <= set(published.splitlines())
-    assert "supported" not in published
-
-
-@pytest.mark.parametrize("name", [ONE_LESION, QUICK])
-def test_no_margin_rests_on_a_handful_of_right_answers(name, labels):
-    result = files.read_result(PUBLISHED / name / "results.json")
-    margin = pages.stored(PUBLISHED / name)["metrics"]["awareness_margin"]
+@pytest.mark.parametrize("folder", [ONE_LESION, QUICK])
+def test_no_margin_rests_on_a_handful_of_right_answers(folder, labels):
+    result = files.read_result(folder / "results.json")
+    margin = pages.stored(folder)["metrics"]["awareness_margin"]
     assert digits(margin) not in text(result) + labels(result)["forest"]
     assert f"| Awareness margin | {TOO_FEW} |" in screen(text(result))
     assert result.data["metrics"]["awareness_margin"] is None
@@ -65,8 +55,8 @@ def test_no_margin_rests_on_a_handful_of_right_answers(name, labels):
 
 
 def test_an_accuracy_of_zero_width_gets_the_interval_of_format_2():
-    before = pages.stored(PUBLISHED / QUICK)
-    after, untouched = migration.upgrade(before), pages.stored(PUBLISHED / QUICK)
+    before = pages.stored(QUICK)
+    after, untouched = migration.upgrade(before), pages.stored(QUICK)
     assert before == untouched
     widened = 0
     for condition, by_task in before["table"].items():

@@ -132,8 +132,8 @@ def benchmark(args: argparse.Namespace) -> Figures:
                 few = work.take(work.spread(min(len(items), 512 if gpu else 6)))
                 workloads.perform(reader, few, cut)  # to warm up
                 # Attribution is a two-hundredth of the study, and costs transformers much memory.
-                share = (16, ()) if work.kind == "attribution" else (count, sizes)
-                rows[key] = compare.measure(other, reader, work, cut, *share, in_nnsight)
+                share, larger = (16, ()) if work.kind == "attribution" else (count, sizes)
+                rows[key] = compare.measure(other, reader, work, cut, share, larger, in_nnsight)
         table = {work.kind: rows[work.kind, work.frame] for work in works[name]}
         summaries[name] = summary(table, weights, rate)
         show(name, summaries[name], rate)
