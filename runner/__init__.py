@@ -11,7 +11,7 @@ from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
 QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # of v2, and of v1
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 
 @contextmanager
@@ -40,9 +40,12 @@ def share_cores() -> None:
 
 
 def reuse_memory() -> None:
-    """glibc gives large blocks back at once, so that every matmul would write to new pages."""
+    """glibc gives freed memory back so soon that every matmul would write to new pages.
+
+    Blocks above 32 MiB still go back at once, or a model that was dropped would stay in the heap.
+    """
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 25)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 

@@ -53,17 +53,27 @@ def test_a_program_sets_its_threads_to_sleep_before_torch_loads():
     assert "GOMP_SPINCOUNT = '0'" in ended.stderr
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's allocator")
-def test_a_freed_block_is_used_again_without_new_page_faults():
-    def faults(setup):
-        code = f"""
-import resource
-from qwen_lesion import runner
-{setup}
-before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-for _ in range(10):
-    b"x" * (64 << 20)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)"""
-        return int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes that malloc")
+STARTED = "from qwen_lesion import runner\nwith runner.starting(): pass\n"
 
-    assert 5 * faults("with runner.starting(): pass") < faults("")
+
+def number(code):
+    return int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
+
+
+@needs_glibc
+def test_freed_blocks_are_used_again_without_new_page_faults():
+    faults = """
+import resource
+for _ in range(20):
+    [b"x" * (16 << 20) for _ in range(8)]
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)"""
+    assert 3 * number(STARTED + faults) < number(faults)
+
+
+@needs_glibc
+def test_a_large_block_goes_back_to_the_system():
+    resident = """
+b"x" * (400 << 20)
+print(open("/proc/self/statm").read().split()[1])"""
+    assert number(STARTED + resident) * os.sysconf("SC_PAGE_SIZE") < 100 << 20
