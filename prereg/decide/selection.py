@@ -83,11 +83,10 @@ def select(study: Study, split: int) -> Split:
 
 def screen(study: Study, grid: Sequence[LesionSpec], part: Partition) -> dict[LesionSpec, Attempt]:
     """Only the first to pass matters, so larger candidates are tried on the target alone."""
-    screened, trial = {}, attempt
+    screened: dict[LesionSpec, Attempt] = {}
     for cut in study.source.store.progress("screen", grid):
-        screened[cut] = trial(study, cut, part)
-        if screened[cut]["passed"]:
-            trial = on_target
+        settled = any(found["passed"] for found in screened.values())
+        screened[cut] = on_target(study, cut, part) if settled else attempt(study, cut, part)
     return screened
 
 
@@ -103,8 +102,9 @@ def confirm(study: Study, order: Sequence[LesionSpec]) -> dict[LesionSpec, Attem
 
 def attempt(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
     """S22: a candidate that misses the target's bound goes no further."""
-    trial = all_bounds if costs_enough(study, cut, part) else on_target
-    return trial(study, cut, part)
+    if costs_enough(study, cut, part):
+        return all_bounds(study, cut, part)
+    return on_target(study, cut, part)
 
 
 def costs_enough(study: Study, cut: LesionSpec, part: Partition) -> bool:
