@@ -16,6 +16,7 @@ from qwen_lesion.lab.table import clipped
 from qwen_lesion.lesion import FAMILIES
 from qwen_lesion.report import document as doc
 from qwen_lesion.report import style
+from qwen_lesion.runner import printable
 
 Look = dict[str, Any]
 
@@ -183,7 +184,7 @@ def filling(estimate: Estimate) -> Look:
 
 
 def short(text: str, most: int = 22) -> str:
-    return clipped(doc.visible(text), most)
+    return clipped(printable(text), most)
 
 
 def finish(

@@ -14,7 +14,7 @@ from qwen_lesion.lab.tasks import Problems
 from qwen_lesion.prereg.stored import digest
 from qwen_lesion.qwen3 import Span
 from qwen_lesion.readout import Frame, Reader
-from qwen_lesion.runner import console, saving
+from qwen_lesion.runner import console, printable, saving
 
 
 class Row(TypedDict, total=False):
@@ -93,7 +93,7 @@ class Bench:
             device = self.reader.model.device
             sums = saving.finish_survey(self.folder / name, count, device, problems.name, steps)
         else:
-            with console.progress(console.printable(problems.name), total=count) as bar:
+            with console.progress(printable(problems.name), total=count) as bar:
                 for done, sums in steps():  # noqa: B007
                     bar.update(done - bar.n)
         self.sums[name] = lesion.Sums(**{part: value.cpu() for part, value in vars(sums).items()})

@@ -23,7 +23,7 @@ from qwen_lesion.prereg.design.plan import Plan
 from qwen_lesion.prereg.measure.requests import LesionSpec, Prompt
 from qwen_lesion.prereg.measure.source import RowSource, RowStore, key
 from qwen_lesion.prereg.seal.bundle import Bundle
-from qwen_lesion.runner import console, location, machine, options
+from qwen_lesion.runner import console, location, machine, options, printable
 from qwen_lesion.runner.folder import RunFolder
 
 
@@ -38,9 +38,7 @@ class Run:
     def __repr__(self) -> str:
         gates = ", ".join(f"{name} {gate['status']}" for name, gate in self.study.gates.items())
         heading = f"{self.stored.folder}: {self.target} in {self.name}; {gates}"
-        return "\n".join(
-            [console.printable(heading), *map(repr, self.lesions + self.second_family)]
-        )
+        return "\n".join([printable(heading), *map(repr, self.lesions + self.second_family)])
 
     @cached_property
     def study(self) -> Study:

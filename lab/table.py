@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from qwen_lesion.report.document import MARK, visible
-from qwen_lesion.runner import console, journal
+from qwen_lesion.report.document import MARK
+from qwen_lesion.runner import console, journal, printable
 
 SHOWN_ROWS = 20  # a longer table prints its two ends
 SHOWN_WIDTH = 36  # of a cell in a terminal
@@ -139,7 +139,7 @@ def inert(cell: Cell) -> Cell:
 
 def written(cell: Cell) -> str:
     if isinstance(cell, str):
-        return visible(cell)
+        return printable(cell)
     if isinstance(cell, Estimate | int):
         return repr(cell)
     return "–" if math.isnan(cell) else f"{cell:.3g}"

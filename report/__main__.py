@@ -8,12 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from qwen_lesion.runner import on_signals, starting
+from qwen_lesion.runner import on_signals, printable, starting
 
 with starting():
     from qwen_lesion.prereg import Refusal
     from qwen_lesion.report import comparison, files, output, study
-    from qwen_lesion.report.document import visible
 
 COVERAGE = Path(__file__).with_name("coverage.json")  # written by tools/calibrate
 LONGEST = 1000  # characters of a refusal, which may quote any input
@@ -76,9 +75,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with on_signals(lambda _: None):  # a moment's work, which must not leave two halves
             planned.write()
     except (Refusal, OSError) as error:
-        print(f"error: {visible(str(error))[:LONGEST]}", file=sys.stderr)
+        print(f"error: {printable(str(error))[:LONGEST]}", file=sys.stderr)
         return 2
-    print(visible(f"{planned.folder / planned.stem}.md and {planned.stem}.html"))
+    print(printable(f"{planned.folder / planned.stem}.md and {planned.stem}.html"))
     return 0
 
 

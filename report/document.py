@@ -121,8 +121,3 @@ def code(text: str) -> Span:
 
 def spans(text: Text) -> tuple[str | Span, ...]:
     return text if isinstance(text, tuple) else (text,)
-
-
-def visible(text: str) -> str:
-    """One printable line: breaks, controls and direction marks are spelled as in Python."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

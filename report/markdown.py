@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from qwen_lesion.report import document as doc
+from qwen_lesion.runner import printable
 
 # Whatever could open markup, a link, an emoji or a formula. "[0.1, 0.2]" alone opens nothing.
 ACTIVE = re.compile(r"[\\`*_<>|~$&#@]|(?<=\])[(\[:]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -32,7 +33,7 @@ def block(part: doc.Block) -> str:
         case doc.Figure(name, title, caption):
             return f"![{line(title)}]({name}.png)\n\n{line((doc.strong(title), '. ', caption))}"
         case doc.Details(title, blocks):
-            summary = f"<details><summary>{html.escape(doc.visible(title))}</summary>"
+            summary = f"<details><summary>{html.escape(printable(title))}</summary>"
             return "\n\n".join([summary, *map(block, blocks), "</details>"])
         case doc.Columns(left, right):
             return "\n\n".join(map(block, [*left, *right]))
@@ -48,11 +49,11 @@ def line(text: doc.Text) -> str:
 
 def span(part: str | doc.Span) -> str:
     if isinstance(part, str):
-        return ACTIVE.sub(r"\\\g<0>", doc.visible(part))
+        return ACTIVE.sub(r"\\\g<0>", printable(part))
     if part.style == "unreliable":
         return f"{span(part.text)} {doc.MARK}"
     if part.style != "code":
         return f"**{span(part.text)}**"
-    if re.fullmatch(r"[^`|\s]([^`|]*[^`|\s])?", text := doc.visible(part.text)):
+    if re.fullmatch(r"[^`|\s]([^`|]*[^`|\s])?", text := printable(part.text)):
         return f"`{text}`"
     return f"<code>{span(text)}</code>"  # backticks cannot hold these in a table

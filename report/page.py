@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from qwen_lesion.report import document as doc
+from qwen_lesion.runner import printable
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 SHORT, LONG = 18, 40  # characters: a shorter cell is never wrapped, and a longer one gets room
@@ -81,7 +82,7 @@ def line(text: doc.Text) -> str:
 
 def span(part: str | doc.Span) -> str:
     if isinstance(part, str):
-        return BOUNDS.sub(r'<span class="bounds">\g<0></span>', html.escape(doc.visible(part)))
+        return BOUNDS.sub(r'<span class="bounds">\g<0></span>', html.escape(printable(part)))
     if part.style == "unreliable":
         return f'<span class="unreliable" title="unreliable">{span(part.text)} {doc.MARK}</span>'
     if part.style in ("strong", "code"):

@@ -14,6 +14,11 @@ QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # of 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 
+def printable(text: object) -> str:
+    """Anyone's text as one line: breaks, controls and direction marks are spelled as in Python."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
 @contextmanager
 def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
     """Ctrl-C and SIGTERM call `handler` with their number."""

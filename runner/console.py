@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.qwen3 import ModelError
-from qwen_lesion.runner import on_signals
+from qwen_lesion.runner import on_signals, printable
 
 T = TypeVar("T")
 
@@ -64,11 +64,6 @@ def progress(label: str, steps: Iterable[Any] | None = None, total: int | None =
     """A bar with the time remaining. In a log it is redrawn only twice a minute."""
     live = {"delay": 1} if sys.stderr.isatty() else {"delay": 30, "mininterval": 30, "position": 0}
     return tqdm(steps, desc=label, total=total, leave=False, smoothing=0, **live)
-
-
-def printable(text: str) -> str:
-    """Anyone's text, as one line that cannot steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def say(*lines: str) -> None:

@@ -10,6 +10,7 @@ from qwen_lesion.companions.banking import comparisons
 from qwen_lesion.companions.banking.evidence import CALIBRATIONS, MODELS, Evidence
 from qwen_lesion.report import document as doc
 from qwen_lesion.report import style
+from qwen_lesion.runner import printable
 
 COLOURS = dict(
     zip(MODELS, (style.GREY, style.BLUE, style.ORANGE, style.GREEN, style.PURPLE), strict=True)
@@ -115,6 +116,6 @@ def summary(e: Evidence) -> doc.Figure:
         judging(e, inflation, "mean_p_true_incorrect")
         inflation.set_title("P(True) on incorrect candidates")
         title = f"{e.settings.model}: before and after training on each arm"
-        figure.suptitle(doc.visible(title))
+        figure.suptitle(printable(title))
         style.legend(figure)
         return doc.Figure("summary", "Summary", CAPTION, style.png(figure))

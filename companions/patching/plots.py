@@ -18,7 +18,8 @@ from matplotlib.ticker import (
 from qwen_lesion.companions.patching import carriers, summary, texts
 from qwen_lesion.companions.patching.settings import NOISE_SCALES
 from qwen_lesion.companions.patching.summary import Metric, Samples
-from qwen_lesion.report import document, style
+from qwen_lesion.report import style
+from qwen_lesion.runner import printable
 from qwen_lesion.stats import Array
 
 Figures = dict[str, Figure]
@@ -43,7 +44,7 @@ UPTAKE = Scale("uptake of the topic vector", 1 / 8, 8, log=True)
 
 
 def titled(figure: Figure, s: Samples, about: str) -> Figure:
-    figure.suptitle(document.visible(f"{s['model']}: {about}"))
+    figure.suptitle(printable(f"{s['model']}: {about}"))
     return figure
 
 
@@ -75,7 +76,7 @@ def heatmaps(s: Samples, tables: Mapping[str, Metric], scale: Scale, about: str)
 def line(axes: Axes, x: Array, y: Array, index: int, label: str) -> None:
     colour, marker = (look[index % len(look)] for look in (style.COLOURS, style.MARKERS))
     look: dict[str, Any] = {"marker": marker, "markersize": 4, "markevery": max(1, len(x) // 8)}
-    axes.plot(x, y, color=colour, label=document.visible(label), **look)
+    axes.plot(x, y, color=colour, label=printable(label), **look)
 
 
 def by_depth(axes: Axes, s: Samples, curve: Metric, index: int, label: str) -> None:

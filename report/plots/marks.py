@@ -11,6 +11,7 @@ from qwen_lesion.report import document as doc
 from qwen_lesion.report import style, words
 from qwen_lesion.report.result import Result
 from qwen_lesion.report.words import Estimate
+from qwen_lesion.runner import printable
 
 Look = dict[str, Any]
 
@@ -82,7 +83,7 @@ def source(result: Result, items: str) -> str:
 
 def names(texts: Iterable[str], noun: str, most: int = 24) -> list[str]:
     """Anyone's names, shortened. One that could not be read or told apart gets its number."""
-    shown = [short(doc.visible(text), most) for text in texts]
+    shown = [short(printable(text), most) for text in texts]
     return [
         text if style.drawable(text) and shown.count(text) == 1 else f"{noun} {k}"
         for k, text in enumerate(shown, 1)

@@ -7,8 +7,8 @@ import pytest
 
 from qwen_lesion import fixtures
 from qwen_lesion.prereg.conclude import analysis
-from qwen_lesion.report import document as doc
 from qwen_lesion.report import markdown, page, study
+from qwen_lesion.runner import printable
 from tests import handmade, tiny
 from tests.report import pages
 from tests.report.pages import FOREIGN, Page, fold, line, screen, text
@@ -86,7 +86,7 @@ def test_foreign_text_stays_text(explored, said, route):
 
     plain, found = shown(tainted(explored, "harmless")), shown(tainted(explored, said))
     assert (found.tags, found.links) == (plain.tags, plain.links)
-    assert found.text == plain.text.replace("harmless", doc.visible(said))
+    assert found.text == plain.text.replace("harmless", printable(said))
 
 
 def test_a_dollar_opens_no_formula(explored):
@@ -94,4 +94,4 @@ def test_a_dollar_opens_no_formula(explored):
 
 
 def test_control_characters_are_spelled_out():
-    assert doc.visible("a\nb\x1b\u202e é×") == "a\\nb\\x1b\\u202e é×"
+    assert printable("a\nb\x1b\u202e é×") == "a\\nb\\x1b\\u202e é×"

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner import printable
 
 FORMAT = 1  # of every file that these modules store
 DONE, REFUSED, GATE_STOP, STRANDED = 0, 2, 3, 4
@@ -31,10 +32,6 @@ class Ended(Refusal):
 def state_folder() -> Path:
     """This account's own: the default ledger, and each pod's keys and logs."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "qwen-lesion")
-
-
-def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def say(*lines: object, error: bool = False) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qwen_lesion.prereg import Refusal
+from qwen_lesion.runner import printable
 from qwen_lesion.runner.journal import write
-from qwen_lesion.tools.rent import printable
 from qwen_lesion.tools.rent.ledger import Summary
 
 
