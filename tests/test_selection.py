@@ -11,6 +11,7 @@ from qwen_lesion.prereg.measure.requests import LesionSpec
 from tests import scripted
 
 SIZES = [16, 32, 64, 128, 256, 512, 1024, 2048]
+HEAD_ANSWERS = ("answer", (1, "heads"))
 
 
 def size(ask):
@@ -70,15 +71,35 @@ def test_l1_confirms_the_smallest_that_passes_and_finds_the_second_family():
 
 @settings(derandomize=True, deadline=None, max_examples=15)
 @given(st.randoms(use_true_random=False))
-def test_the_short_screen_chooses_what_a_screen_of_every_bound_does(random):
+def test_skipping_bounds_changes_no_choice(random):
     grid = [(n // 16, "heads") for n in SIZES] + [(n, "neurons") for n in SIZES]
     wrong = {own: (random.choice([0, 170, 190, 400]), random.choice([25, 35, 90])) for own in grid}
-    study = damaged(wrong)
+    losses = {own: random.choice([1.0, 1.0, 1.2]) for own in grid}
+    study = damaged(wrong, lambda ask: losses.get(size(ask), 1.0))
     cuts, part = selection.candidates(study, 0)[0], study.dev.subset(200, 101)
     found = selection.select(study, 0)
     first = [cut for cut in cuts if selection.all_bounds(study, cut, part)["passed"]][:1]
-    expected = selection.confirm(study, first + [cut for cut in cuts if cut not in first])
-    assert found["confirmations"] == list(expected.values())
+    expected = []
+    for cut in first + [cut for cut in cuts if cut not in first]:
+        expected.append(selection.all_bounds(study, cut, study.dev))
+        if expected[-1]["passed"]:
+            break
+    for short, whole in zip(found["confirmations"], expected, strict=True):
+        assert short.items() <= whole.items()
+
+
+@pytest.mark.parametrize("confirmed", [True, False])
+def test_a_lesion_that_is_not_fluent_meets_the_other_tasks_only_if_the_split_fails(confirmed):
+    wrong = {(1, "heads"): (300, 7), (16, "neurons"): (300, 0 if confirmed else 600)}
+    study = damaged(wrong, lambda ask: 1 + 0.2 * (size(ask) == (1, "heads")))
+    found = selection.l1(study)
+    [split] = found["splits"]
+    head = (found["second_family_attempts"] if confirmed else split["confirmations"])[0]
+    assert head["perplexity_ratio"]["estimate"] == pytest.approx(math.exp(0.2))
+    asked = [p for ask, p in study.source.asked.items() if (ask.branch, size(ask)) == HEAD_ANSWERS]
+    assert sum(map(len, asked)) == (600 if confirmed else 1800)
+    if not confirmed:  # the best is judged on all of dev, not on the screen
+        assert split["chosen"]["off_target_drops"] == {"facts": 7 / 600, "language": 7 / 600}
 
 
 def test_the_screen_tries_the_other_bounds_only_where_they_can_matter():

@@ -78,7 +78,7 @@ class Rank(Phase):
 
 
 class Attempt(TypedDict):
-    """A candidate against L1's bounds. One that was tried on the target alone has not passed."""
+    """A candidate against L1's bounds. One that was not tried against them all has not passed."""
 
     family: Family
     size: int

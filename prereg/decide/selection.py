@@ -68,8 +68,10 @@ def select(study: Study, split: int) -> Split:
     screened = screen(study, grid, part)
     tried = confirm(study, sorted(grid, key=lambda cut: not screened[cut]["passed"]))
     passing = [cut for cut in tried if tried[cut]["passed"]]
-    if not passing:  # the best is judged by all three bounds, so the screen must have them all
+    if not passing:  # the best is judged by all three bounds, so those that were skipped are due
         screened = {cut: all_bounds(study, cut, part) for cut in grid}
+        costly = [cut for cut in tried if costs_enough(study, cut, study.dev)]
+        tried |= {cut: all_bounds(study, cut, study.dev) for cut in costly}
     known = [screened[cut] | tried[cut] | {"cut": cut.stored()} for cut in passing or tried]
     return {
         "seed": rule["seeds"][split],
@@ -101,15 +103,21 @@ def confirm(study: Study, order: Sequence[LesionSpec]) -> dict[LesionSpec, Attem
 
 
 def attempt(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
-    """S22: a candidate that misses the target's bound goes no further."""
-    if costs_enough(study, cut, part):
-        return all_bounds(study, cut, part)
-    return on_target(study, cut, part)
+    """S22: a candidate that misses the target's bound, or then the perplexity's, stops there."""
+    if not costs_enough(study, cut, part):
+        return on_target(study, cut, part)
+    if not stays_fluent(study, cut):
+        return on_target(study, cut, part) | {"perplexity_ratio": perplexity_ratio(study, cut)}
+    return all_bounds(study, cut, part)
 
 
 def costs_enough(study: Study, cut: LesionSpec, part: Partition) -> bool:
     drop = study.source.drop(part.of(study.protocol["target"]), cut)
     return drop >= exactly(study.protocol["l1"]["min_target_drop"])
+
+
+def stays_fluent(study: Study, cut: LesionSpec) -> bool:
+    return perplexity_ratio(study, cut)["estimate"] < study.protocol["l1"]["perplexity_ratio_below"]
 
 
 def on_target(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
@@ -126,14 +134,13 @@ def all_bounds(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
     protocol, rule = study.protocol, study.protocol["l1"]
     study.source.answers(part.items, cut, end_early=True)  # all tasks in one batch
     others = {task: study.source.drop(part.of(task), cut) for task in protocol["off_target"]}
-    ratio = perplexity_ratio(study, cut)
     spares_others = max(others.values()) <= exactly(rule["max_off_target_drop"])
-    stays_fluent = ratio["estimate"] < rule["perplexity_ratio_below"]
+    inside = spares_others and stays_fluent(study, cut)
     return on_target(study, cut, part) | {
         "off_target_drops": {task: float(value) for task, value in others.items()},
-        "perplexity_ratio": ratio,
-        "inside_other_bounds": spares_others and stays_fluent,
-        "passed": costs_enough(study, cut, part) and spares_others and stays_fluent,
+        "perplexity_ratio": perplexity_ratio(study, cut),
+        "inside_other_bounds": inside,
+        "passed": inside and costs_enough(study, cut, part),
     }
 
 

@@ -124,12 +124,13 @@ def sizes(result: Result) -> doc.Figure:
     names = marks.names(dev.tasks, "task", 16)
     for family, drops, fluency in zip(FAMILIES, panels[:2], panels[2:], strict=True):
         screens = [[c for c in split["screened"] if c["family"] == family] for split in splits]
-        whole = [[c for c in screen if "perplexity_ratio" in c] for screen in screens]
+        whole = [[c for c in screen if "off_target_drops" in c] for screen in screens]
+        read = [[c for c in screen if "perplexity_ratio" in c] for screen in screens]
         for k, (task, name) in enumerate(zip(dev.tasks, names, strict=True)):
             tried = screens if task == dev.target else whole
             series = [{c["size"]: drop(c, task) for c in screen} for screen in tried]
             curves(drops, series, marks.series(k) | {"label": name})
-        series = [{c["size"]: c["perplexity_ratio"]["estimate"] for c in own} for own in whole]
+        series = [{c["size"]: c["perplexity_ratio"]["estimate"] for c in own} for own in read]
         curves(fluency, series, {"color": style.INK, "marker": "o"})
         drops.axhline(rule["min_target_drop"], **style.GUIDE, label="L1: least target drop")
         drops.axhline(rule["max_off_target_drop"], **style.BOUND, label="L1: most harm elsewhere")
@@ -144,7 +145,7 @@ def sizes(result: Result) -> doc.Figure:
         fluency.set(xlabel=f"{family} lesioned")
         if not ticks:
             marks.say(drops, f"too few {family} were eligible")
-        elif not any(whole):
+        elif not any(read):
             marks.say(fluency, "not needed for the choice")
     panels[0].set(ylabel="accuracy drop")
     # The bound must stay readable beside a lesion that wrecks the model.
