@@ -104,7 +104,6 @@ def benchmark(args: argparse.Namespace) -> Figures:
 
         in_nnsight = partial(traced.baseline, traced.wrap(build()))
     cut = workloads.some_lesion(model.config)
-    rate = workloads.matmul_rate(model.device, model.dtype)
     found: Figures = {
         **machine.describe(model.device),
         "model": args.model or DEFAULT_MODEL,
@@ -112,30 +111,31 @@ def benchmark(args: argparse.Namespace) -> Figures:
         "threads": torch.get_num_threads(),
         "batch_size": reader.batch_size,
         "mode": mode,
-        "matmul_rate": rate,
     }
-    print(
-        f"{found['model']}, {found['dtype']}, {found['device']}: matmul {rate / 1e9:,.0f} GFLOP/s"
-    )
+    print(f"{found['model']}, {found['dtype']}, {found['device']}", flush=True)
 
     names = ["registered", "quick"]  # the first gives the headline
     weights = plan.weights(Plan(protocol.registered()))
     rows: dict[tuple[str, readout.Frame], Timing] = {}
-    works, summaries = {}, {}
+    works, tables, rate = {}, {}, 0.0
     for name in names:
         study = protocol.load(name)
         works[name] = [
             workloads.workload(k, study, items, reply_limit(args, study)) for k in workloads.KINDS
         ]
-        for work in works[name]:
+        for work in console.progress(f"{name} prompts", works[name]):
             if (key := (work.kind, work.frame)) not in rows:
                 few = work.take(work.spread(min(len(items), 512 if gpu else 6)))
                 workloads.perform(reader, few, cut)  # to warm up
+                # The best of many tries, since one on a busy host would flatter every share.
+                rate = max(rate, workloads.matmul_rate(model.device, model.dtype))
                 # Attribution is a two-hundredth of the study, and costs transformers much memory.
                 share, larger = (16, ()) if work.kind == "attribution" else (count, sizes)
                 rows[key] = compare.measure(other, reader, work, cut, share, larger, in_nnsight)
-        table = {work.kind: rows[work.kind, work.frame] for work in works[name]}
-        summaries[name] = summary(table, weights, rate)
+        tables[name] = {work.kind: rows[work.kind, work.frame] for work in works[name]}
+    print(f"Matrices multiply at {rate / 1e9:,.0f} GFLOP/s.")
+    summaries = {name: summary(table, weights, rate) for name, table in tables.items()}
+    for name in names:
         show(name, summaries[name], rate)
 
     mates = [work.take(work.spread(len(items) if gpu else 48)) for work in works[names[0]][:3]]
@@ -146,6 +146,7 @@ def benchmark(args: argparse.Namespace) -> Figures:
     )
     print(f"The two sides {'agree' if agree else 'DISAGREE'}.")
     return found | {
+        "matmul_rate": rate,
         "prompts": summaries,
         "speedup": summaries[names[0]]["speedup"],
         "speedup_over_careful": summaries[names[0]]["speedup_over_careful"],
