@@ -102,6 +102,16 @@ def test_a_lesion_that_is_not_fluent_meets_the_other_tasks_only_if_the_split_fai
         assert split["chosen"]["off_target_drops"] == {"facts": 7 / 600, "language": 7 / 600}
 
 
+@pytest.mark.parametrize(("loss", "whole"), [(1.0, 1200), (1.2, 0)])
+def test_only_a_fluent_candidates_other_replies_are_kept_whole(loss, whole):
+    study = damaged({(1, "heads"): (300, 0)}, lambda ask: loss if ask.cut else 1.0)
+    selection.all_bounds(study, LesionSpec("heads", (0,), 0), study.dev)
+    [asked] = [
+        p for ask, p in study.source.asked.items() if (ask.branch, size(ask)) == HEAD_ANSWERS
+    ]
+    assert (len(asked), sum(not prompt.accepted for prompt in asked.values())) == (1800, whole)
+
+
 def test_the_screen_tries_the_other_bounds_only_where_they_can_matter():
     wrong = {(2, "heads"): (300, 90), (4, "heads"): (300, 0), (8, "heads"): (300, 0)}
     screened = selection.select(damaged(wrong), 0)["screened"]

@@ -130,12 +130,13 @@ def on_target(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
 
 
 def all_bounds(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
-    """S22's three."""
-    protocol, rule = study.protocol, study.protocol["l1"]
-    study.source.answers(part.items, cut, end_early=True)  # all tasks in one batch
-    others = {task: study.source.drop(part.of(task), cut) for task in protocol["off_target"]}
-    spares_others = max(others.values()) <= exactly(rule["max_off_target_drop"])
-    inside = spares_others and stays_fluent(study, cut)
+    """S22's three. A fluent candidate's other replies are kept whole, for the dev table."""
+    fluent, rule = stays_fluent(study, cut), study.protocol["l1"]
+    others = {
+        task: study.source.drop(part.of(task), cut, end_early=not fluent)
+        for task in study.protocol["off_target"]
+    }
+    inside = fluent and max(others.values()) <= exactly(rule["max_off_target_drop"])
     return on_target(study, cut, part) | {
         "off_target_drops": {task: float(value) for task, value in others.items()},
         "perplexity_ratio": perplexity_ratio(study, cut),

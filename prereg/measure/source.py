@@ -145,9 +145,9 @@ class RowSource:
     def accuracy(self, items: Sequence[Item], answers: Sequence[ReplyRow]) -> Fraction:
         return Fraction(sum(map(self.correct, items, answers)), len(items))
 
-    def drop(self, items: Sequence[Item], cut: LesionSpec) -> Fraction:
+    def drop(self, items: Sequence[Item], cut: LesionSpec, *, end_early: bool = True) -> Fraction:
         """Healthy accuracy minus the lesion's, in exact counts."""
-        healthy, lesioned = self.answers(items), self.answers(items, cut, end_early=True)
+        healthy, lesioned = self.answers(items), self.answers(items, cut, end_early=end_early)
         return self.accuracy(items, healthy) - self.accuracy(items, lesioned)
 
     def history(self, support: Sequence[Item], cut: LesionSpec) -> str:

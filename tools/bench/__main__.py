@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Literal, NamedTuple, NotRequired, TypedDict
 
 from qwen_lesion.runner import starting
@@ -117,7 +118,7 @@ def benchmark(args: argparse.Namespace) -> Figures:
     names = ["registered", "quick"]  # the first gives the headline
     weights = plan.weights(Plan(protocol.registered()))
     rows: dict[tuple[str, readout.Frame], Timing] = {}
-    works, tables, rate = {}, {}, 0.0
+    works, tables, rates = {}, {}, []
     for name in names:
         study = protocol.load(name)
         works[name] = [
@@ -127,13 +128,14 @@ def benchmark(args: argparse.Namespace) -> Figures:
             if (key := (work.kind, work.frame)) not in rows:
                 few = work.take(work.spread(min(len(items), 512 if gpu else 6)))
                 workloads.perform(reader, few, cut)  # to warm up
-                # The best of many tries, since one on a busy host would flatter every share.
-                rate = max(rate, workloads.matmul_rate(model.device, model.dtype))
+                rates.append(workloads.matmul_rate(model.device, model.dtype))
                 # Attribution is a two-hundredth of the study, and costs transformers much memory.
                 share, larger = (16, ()) if work.kind == "attribution" else (count, sizes)
                 rows[key] = compare.measure(other, reader, work, cut, share, larger, in_nnsight)
         tables[name] = {work.kind: rows[work.kind, work.frame] for work in works[name]}
-    print(f"Matrices multiply at {rate / 1e9:,.0f} GFLOP/s.")
+    rate = median(rates)  # on a shared host it drifts by a third, so one try will not do
+    low, high = min(rates) / 1e9, max(rates) / 1e9
+    print(f"Matrices multiply at {rate / 1e9:,.0f} GFLOP/s ({low:,.0f} to {high:,.0f}).")
     summaries = {name: summary(table, weights, rate) for name, table in tables.items()}
     for name in names:
         show(name, summaries[name], rate)

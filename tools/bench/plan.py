@@ -54,7 +54,7 @@ def plan(study: Plan) -> list[Calls]:
         Calls("l2", "target", 2 * lesions, dev),
         Calls("controls", "target", tries, p["controls"]["screen"]),
         Calls("controls", "target", controls, dev - p["controls"]["screen"]),
-        Calls("probe", "answers", splits, tasks * dev),  # L1's ended early, so they are no use
+        Calls("probe", "target", splits, dev),  # L1's ended early, so they are no use
         Calls("probe", "confidence", splits, tasks * dev),
         Calls("observer", "history", 2 * lesions, tasks * subset),
         Calls("observer", "confidence", 2, dev),
