@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with on_signals(lambda _: None):  # a moment's work, which must not leave two halves
             planned.write()
     except (Refusal, OSError) as error:
-        print(f"error: {printable(str(error))[:LONGEST]}", file=sys.stderr)
+        print(f"error: {printable(error)[:LONGEST]}", file=sys.stderr)
         return 2
     print(printable(f"{planned.folder / planned.stem}.md and {planned.stem}.html"))
     return 0

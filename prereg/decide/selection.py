@@ -106,8 +106,9 @@ def attempt(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
     """S22: a candidate that misses the target's bound, or then the perplexity's, stops there."""
     if not costs_enough(study, cut, part):
         return on_target(study, cut, part)
-    if not stays_fluent(study, cut):
-        return on_target(study, cut, part) | {"perplexity_ratio": perplexity_ratio(study, cut)}
+    ratio = perplexity_ratio(study, cut)
+    if not stays_fluent(ratio, study.protocol["l1"]):
+        return on_target(study, cut, part) | {"perplexity_ratio": ratio}
     return all_bounds(study, cut, part)
 
 
@@ -116,8 +117,8 @@ def costs_enough(study: Study, cut: LesionSpec, part: Partition) -> bool:
     return drop >= exactly(study.protocol["l1"]["min_target_drop"])
 
 
-def stays_fluent(study: Study, cut: LesionSpec) -> bool:
-    return perplexity_ratio(study, cut)["estimate"] < study.protocol["l1"]["perplexity_ratio_below"]
+def stays_fluent(ratio: Interval, rule: schema.L1) -> bool:
+    return ratio["estimate"] < rule["perplexity_ratio_below"]
 
 
 def on_target(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
@@ -131,7 +132,8 @@ def on_target(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
 
 def all_bounds(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
     """S22's three. A fluent candidate's other replies are kept whole, for the dev table."""
-    fluent, rule = stays_fluent(study, cut), study.protocol["l1"]
+    ratio, rule = perplexity_ratio(study, cut), study.protocol["l1"]
+    fluent = stays_fluent(ratio, rule)
     others = {
         task: study.source.drop(part.of(task), cut, end_early=not fluent)
         for task in study.protocol["off_target"]
@@ -139,7 +141,7 @@ def all_bounds(study: Study, cut: LesionSpec, part: Partition) -> Attempt:
     inside = fluent and max(others.values()) <= exactly(rule["max_off_target_drop"])
     return on_target(study, cut, part) | {
         "off_target_drops": {task: float(value) for task, value in others.items()},
-        "perplexity_ratio": perplexity_ratio(study, cut),
+        "perplexity_ratio": ratio,
         "inside_other_bounds": inside,
         "passed": inside and costs_enough(study, cut, part),
     }
