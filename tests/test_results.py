@@ -27,9 +27,10 @@ def each(folders):
 
 @each(STUDIES)
 def test_a_published_page_is_the_one_that_its_result_gives(folder):
-    report = pages.text(files.read_result(folder / "results.json"))
+    result = files.read_result(folder / "results.json")
     published = (folder / "report.md").read_text("utf-8")
-    assert set(pages.screen(report).splitlines()) <= set(published.splitlines())
+    assert set(pages.screen(pages.text(result)).splitlines()) <= set(published.splitlines())
+    assert ("supported" not in published) == bool(result.stopped_at)
 
 
 @each(BUNDLED)
