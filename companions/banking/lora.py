@@ -1,5 +1,6 @@
 """LoRA, and its files in peft's layout."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +47,9 @@ class Adapter:
     def add(self, module: str, x: Tensor, out: Tensor) -> Tensor:
         if key(module, "A") not in self.tensors:
             return out
-        low = F.linear(F.dropout(x.float(), self.dropout), self.tensors[key(module, "A")])
-        return (out + F.linear(low, self.tensors[key(module, "B")]) * (ALPHA / RANK)).to(out.dtype)
+        x = thinned(x.float(), self.dropout) if self.dropout else x.float()
+        low = F.linear(x, self.tensors[key(module, "A")]) * (ALPHA / RANK / (1 - self.dropout))
+        return (out + F.linear(low, self.tensors[key(module, "B")])).to(out.dtype)
 
     def save(self, folder: Path, base: str) -> None:
         """The weights go last, so they mark a finished adapter."""
@@ -64,6 +66,13 @@ class Adapter:
         journal.write(folder / "adapter_config.json", stored.pretty(config))
         tensors = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}
         journal.write(folder / WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
+
+
+def thinned(x: Tensor, share: float) -> Tensor:
+    """Dropout without its rescaling. Draws are slow on a CPU, so each one serves four values."""
+    draws = x.new_empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    chance = draws.view(torch.int16)[: x.numel()].view(x.shape)
+    return x * chance.float().ge_(2**16 * (share - 0.5))
 
 
 def is_zero(folder: Path) -> bool:

@@ -18,6 +18,7 @@ from qwen_lesion.companions.banking.checkpoint import Config, Linear
 from qwen_lesion.companions.banking.lora import Adapter
 
 Pair = tuple[Tensor, Tensor]
+KEPT = 1 << 25  # tokens × layers × (hidden + neurons) of a training pass that keeps about 1 GB
 
 
 @dataclass
@@ -65,9 +66,10 @@ class Network:
         angles = positions[:, None] * (1 / c.dense.rope_theta**exponents)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         rope = torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)
+        small = ids.numel() * c.dense.layers * (c.dense.hidden + c.dense.neurons) <= KEPT
         for index in range(c.dense.layers):
-            if cache:
-                x = self.layer(index, x, rope, cache)
+            if cache or small:
+                x = self.layer(index, x, rope, cache or Cache())
             else:  # A layer's activations are made again for its backward pass, to save memory.
                 again = torch.utils.checkpoint.checkpoint
                 x = again(
@@ -115,7 +117,10 @@ class Network:
         if past := cache.own.get(name):
             k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
         cache.own[name] = k, v
-        out = attend(q, (k, v), cache.shared.get(name, (k[0, :, :0], v[0, :, :0])))
+        if past:
+            out = attend(q, (k, v), cache.shared.get(name, (k[0, :, :0], v[0, :, :0])))
+        else:
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         out = out * gate.sigmoid() if self.config.linear else out
         return self.linear(out.transpose(1, 2).flatten(2), f"{name}.o_proj")
 

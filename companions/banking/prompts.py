@@ -30,9 +30,16 @@ def question(task: Task) -> str:
     )
 
 
+def brief_question(task: Task) -> str:
+    """About 40% fewer tokens. No shorter function fits a task's first six examples."""
+    examples = tasks.shown(task).replace(", ", ",").splitlines()[:6]
+    return "\n".join([*examples, "Write `def transform(xs):`. Reply with the code block alone."])
+
+
 @dataclass(frozen=True)
 class Prompts:
     chat: readout.Chat
+    brief: bool = False
 
     @classmethod
     def load(cls, folder: Path) -> "Prompts":
@@ -65,6 +72,9 @@ class Prompts:
         if first[:-1] != second[:-1] or first[-1] == second[-1]:
             raise ModelError(f"after {CUE!r}, the letters A and B are not single tokens")
         return first[:-1], [first[-1], second[-1]]
+
+    def question(self, task: Task) -> str:
+        return brief_question(task) if self.brief else question(task)
 
     def fence(self, code: str) -> str:
         """Code stays text: a control token that it spells is broken up."""
@@ -105,4 +115,4 @@ class Prompts:
 
     def example(self, task: Task, code: str) -> Example:
         target = [*self.chat.continuation(self.fence(code)), self.end]
-        return Example(self.opening("", question(task), think=False), target)
+        return Example(self.opening("", self.question(task), think=False), target)

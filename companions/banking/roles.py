@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import torch
 
-from qwen_lesion.companions.banking import candidates, prompts, sampling
+from qwen_lesion.companions.banking import candidates, sampling
 from qwen_lesion.companions.banking.network import Network
 from qwen_lesion.companions.banking.prompts import JUDGE, SOLVER, Prompts
 from qwen_lesion.companions.banking.records import Scores, Task
@@ -25,7 +25,7 @@ class Roles:
     def solve(self, task: Task, seeds: Sequence[str | None], think: bool) -> list[str | None]:
         """Each sample's candidate, if it has one. A seed of None is greedy."""
         s, chat = self.settings, self.prompts.chat
-        prompt = self.prompts.opening(SOLVER, prompts.question(task), think)
+        prompt = self.prompts.opening(SOLVER, self.prompts.question(task), think)
         rows = [Row(prompt, None if seed is None else random.Random(seed)) for seed in seeds]
         answering, sampler = rows, sampling.THINK if think else sampling.NO_THINK
         if think:

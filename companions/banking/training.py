@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qwen_lesion import readout
 from qwen_lesion.companions.banking.lora import Adapter
-from qwen_lesion.companions.banking.network import Network
+from qwen_lesion.companions.banking.network import Cache, Network
 from qwen_lesion.runner import console
 
 RATE, WARM_UP, ACCUMULATION, LONGEST = 2e-4, 0.03, 8, 2048
@@ -26,10 +26,10 @@ class Example(NamedTuple):
         return Example(self.prompt, self.target[: LONGEST - len(self.prompt)])
 
 
-def loss(network: Network, example: Example) -> Tensor:
+def loss(network: Network, example: Example, cache: Cache | None = None) -> Tensor:
     """Summed over the target's tokens, which alone get logits."""
     ids = torch.tensor([example.prompt + example.target], device=network.device)
-    states = network(ids[:, :-1])[0, len(example.prompt) - 1 :]
+    states = network(ids[:, :-1], cache)[0, len(example.prompt) - 1 :]
     return F.cross_entropy(network.logits(states), ids[0, len(example.prompt) :], reduction="sum")
 
 
@@ -38,6 +38,17 @@ def mean_loss(network: Network, examples: Sequence[Example]) -> float:
     """Over all the examples' target tokens."""
     cut = [example.cut() for example in examples]
     return sum(loss(network, each).item() for each in cut) / sum(len(each.target) for each in cut)
+
+
+@torch.inference_mode()
+def losses_after(network: Network, examples: Sequence[Example]) -> list[float]:
+    """The summed loss of each example. They have one prompt, which is read once."""
+    cache, (*start, last) = Cache(), examples[0].prompt
+    network(torch.tensor([start], device=network.device), cache)
+    return [
+        loss(network, Example([last], each.target), replace(cache, own=dict(cache.own))).item()
+        for each in examples
+    ]
 
 
 def rate(step: int, steps: int) -> float:

@@ -1,0 +1,131 @@
+"""Train all four arms from the published pool with two seeds, on a model that fits one CPU thread.
+
+First it checks whether training on `exec` raises the share of samples that pass on unseen tasks of
+depth 1. The arms are then compared by their loss on correct solutions to unseen tasks. The same
+command resumes.
+"""
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import product
+
+from qwen_lesion.runner import starting
+
+with starting():
+    from qwen_lesion import qwen3
+    from qwen_lesion.companions.banking import arms, lora, pools, solutions, stages, tasks, training
+    from qwen_lesion.companions.banking.evidence import Evidence
+    from qwen_lesion.companions.banking.folder import Folder
+    from qwen_lesion.companions.banking.records import Rows, Task, Tasks
+    from qwen_lesion.companions.banking.roles import Roles
+    from qwen_lesion.companions.banking.settings import ARMS, Settings
+    from qwen_lesion.runner import console, machine
+
+SEEDS = (1, 2)
+SETTINGS = Settings(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", eval_samples=8, answer_limit=96
+)
+Scored = Sequence[tuple[Task, Sequence[str]]]  # tasks, each with the solutions to score
+
+
+class Run(stages.Run):
+    @cached_property
+    def base(self) -> Roles:
+        roles = super().base
+        return replace(roles, prompts=replace(roles.prompts, brief=True))
+
+
+def references(held: Tasks) -> Scored:
+    """Each task's own solution, and then that of the next task of its depth.
+
+    Every solution is so scored once as right and once as wrong, and a liking for its style cancels.
+    """
+    by_depth = [[task for task in held if task["depth"] == depth] for depth in (1, 2, 3)]
+    return [
+        (task, [solutions.reference(task), solutions.reference(other)])
+        for own in by_depth
+        for task, other in zip(own, own[1:] + own[:1], strict=True)
+    ]
+
+
+def sampled(source: Evidence) -> Scored:
+    """The correct solutions that the pool's model wrote to its own unseen tasks."""
+    by_task = arms.grouped([row for row in source.fixed if row["full_pass"]], "ti")
+    return [(source.tasks[1][ti], [row["code"] for row in own]) for ti, own in by_task.items()]
+
+
+def train(run: Run, model: str, given: Tasks, rows: Rows, seed: int) -> None:
+    folder = run.folder.path / "adapters" / model
+    if (folder / lora.WEIGHTS).exists():
+        return
+    console.say(f"Making {folder}")
+    examples = [run.base.prompts.example(given[row["ti"]], row["code"]) for row in rows]
+    start = time.perf_counter()
+    adapter, losses = training.train(run.base.network, examples, run.settings.epochs, seed)
+    found = {
+        "seconds": time.perf_counter() - start,
+        "prompt_tokens": sum(len(each.prompt) for each in examples),
+        "target_tokens": sum(len(each.target) for each in examples),
+        "losses": losses,
+    }
+    run.folder.write(f"runs/train_{model}.json", found)
+    adapter.save(folder, run.settings.model)
+
+
+def score(run: Run, kind: str, model: str, scored: Scored) -> None:
+    def one(task: Task, codes: Sequence[str]) -> dict[str, object]:
+        roles = run.roles(model)
+        examples = [roles.prompts.example(task, code) for code in codes]
+        return {
+            "steps": task["target_ops"],
+            "tokens": [len(each.target) for each in examples],
+            "losses": training.losses_after(roles.network, examples),
+        }
+
+    run.make(
+        f"runs/{kind}_{model}.json",
+        lambda: {"records": [one(*each) for each in console.progress(kind, scored)]},
+    )
+
+
+def solve(run: Run, model: str, held: Tasks) -> None:
+    easiest = [task for task in held if task["depth"] == 1]
+    run.make(f"runs/solved_{model}.json", partial(stages.evaluate, run, model, False, easiest))
+
+
+def perform(run: Run, source: Evidence, pool: Rows) -> None:
+    """The check comes first, and all arms finish one seed before any begins the next."""
+    s = run.settings
+    given, held = tasks.schedule(s.train_tasks, s.eval_tasks, ())
+    chosen, models = arms.select(pool, s.cap, corrected=True), ["base"]
+    solve(run, "base", held)
+    score(run, "reference", "base", references(held))
+    for seed, arm in product(SEEDS, ARMS):
+        models.append(model := f"{arm}_{seed}")
+        train(run, model, given, chosen[arm], seed)
+        if arm == "exec":
+            solve(run, model, held)
+        score(run, "reference", model, references(held))
+    for model in models:
+        score(run, "sampled", model, sampled(source))
+    for model in models:
+        solve(run, model, held)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = console.Parser(prog=f"python -m {__package__}.small", description=__doc__)
+    parser.add_argument("pool", type=console.path, help="the published folder; it is only read")
+    parser.add_argument("--out", metavar="DIR", type=console.path, required=True)
+    args = parser.parse_args(argv)
+    pool, source = pools.read(args.pool), Evidence(Folder(args.pool))
+    model = SETTINGS.model, qwen3.locate(SETTINGS.model, weights=False).name
+    run = Run(Folder(args.out), SETTINGS, model, machine.device("cpu"), True, None)
+    perform(run, source, pool.rows)
+    return console.DONE
+
+
+if __name__ == "__main__":
+    sys.exit(console.guarded(main))
