@@ -32,8 +32,6 @@ def aurocs(rows: Rows, value: Callable[[Candidate], float]) -> tuple[float | Non
     """Pooled, and within each task that has both a passing and a failing candidate."""
 
     def auroc(some: Rows) -> float | None:
-        if len({row["full_pass"] for row in some}) < 2:
-            return None
         return stats.number(stats.auroc(list(map(value, some)), [r["full_pass"] for r in some]))
 
     within = map(auroc, grouped(rows, "ti").values())

@@ -22,6 +22,21 @@ class Linear:
     value_dim: int
     kernel: int
 
+    def shapes(self, hidden: int) -> dict[str, tuple[int, ...]]:
+        values = self.value_heads * self.value_dim
+        mixed = 2 * self.key_heads * self.key_dim + values
+        return {
+            "in_proj_qkv.weight": (mixed, hidden),
+            "in_proj_z.weight": (values, hidden),
+            "in_proj_a.weight": (self.value_heads, hidden),
+            "in_proj_b.weight": (self.value_heads, hidden),
+            "conv1d.weight": (mixed, 1, self.kernel),
+            "A_log": (self.value_heads,),
+            "dt_bias": (self.value_heads,),
+            "norm.weight": (self.value_dim,),
+            "out_proj.weight": (hidden, values),
+        }
+
 
 @dataclass(frozen=True)
 class Config:
@@ -61,44 +76,17 @@ class Config:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of every tensor, under its name in a text-only checkpoint."""
-        c, found = self.dense, dict[str, tuple[int, ...]]()
+        c, n, found = self.dense, self.linear, self.dense.shapes()
+        if not n:
+            return found
         for index in range(c.layers):
-            layer = self.mixer_shapes(index) | {
-                "input_layernorm.weight": (c.hidden,),
-                "post_attention_layernorm.weight": (c.hidden,),
-                "mlp.gate_proj.weight": (c.neurons, c.hidden),
-                "mlp.up_proj.weight": (c.neurons, c.hidden),
-                "mlp.down_proj.weight": (c.hidden, c.neurons),
-            }
-            found |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-        tables = ["model.embed_tokens.weight"] + ["lm_head.weight"] * (not c.tied)
-        found |= dict.fromkeys(tables, (c.vocabulary, c.hidden))
-        return found | {"model.norm.weight": (c.hidden,)}
-
-    def mixer_shapes(self, index: int) -> dict[str, tuple[int, ...]]:
-        c, n = self.dense, self.linear
-        if n and index in n.layers:
-            values = n.value_heads * n.value_dim
-            mixed = 2 * n.key_heads * n.key_dim + values
-            return {
-                "linear_attn.in_proj_qkv.weight": (mixed, c.hidden),
-                "linear_attn.in_proj_z.weight": (values, c.hidden),
-                "linear_attn.in_proj_a.weight": (n.value_heads, c.hidden),
-                "linear_attn.in_proj_b.weight": (n.value_heads, c.hidden),
-                "linear_attn.conv1d.weight": (mixed, 1, n.kernel),
-                "linear_attn.A_log": (n.value_heads,),
-                "linear_attn.dt_bias": (n.value_heads,),
-                "linear_attn.norm.weight": (n.value_dim,),
-                "linear_attn.out_proj.weight": (c.hidden, values),
-            }
-        queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
-        return {
-            "self_attn.q_proj.weight": (queries * (2 if n else 1), c.hidden),
-            "self_attn.k_proj.weight": (keys, c.hidden),
-            "self_attn.v_proj.weight": (keys, c.hidden),
-            "self_attn.o_proj.weight": (c.hidden, queries),
-            **{f"self_attn.{part}_norm.weight": (c.head_dim,) for part in "qk" * c.qk_norm},
-        }
+            top = f"model.layers.{index}"
+            if index in n.layers:
+                found = {k: v for k, v in found.items() if not k.startswith(f"{top}.self_attn.")}
+                found |= {f"{top}.linear_attn.{k}": v for k, v in n.shapes(c.hidden).items()}
+            else:  # each head's query is followed by its gate
+                found[f"{top}.self_attn.q_proj.weight"] = (2 * c.heads * c.head_dim, c.hidden)
+        return found
 
 
 def read_weights(

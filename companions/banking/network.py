@@ -4,7 +4,7 @@ Unlike qwen3.py it takes an adapter, has gradients, and runs rows in step behind
 so nothing is ever padded. Activations are [rows, tokens, hidden].
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -61,9 +61,9 @@ class Network:
         """States before the final norm. The pass without a cache is the one for training."""
         x = F.embedding(ids, self.weights["model.embed_tokens.weight"])
         c, start = self.config, cache.position if cache else 0
-        exponents = torch.arange(0, c.rotary, 2, device=x.device) / c.rotary
+        frequencies = replace(c.dense, head_dim=c.rotary).frequencies().to(x.device)
         positions = torch.arange(start, start + ids.shape[1], device=x.device)
-        angles = positions[:, None] * (1 / c.dense.rope_theta**exponents)
+        angles = positions[:, None] * frequencies
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         rope = torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)
         small = ids.numel() * c.dense.layers * (c.dense.hidden + c.dense.neurons) <= KEPT
