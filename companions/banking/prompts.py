@@ -31,9 +31,10 @@ def question(task: Task) -> str:
 
 
 def brief_question(task: Task) -> str:
-    """About 40% fewer tokens. No shorter function fits a task's first six examples."""
-    examples = tasks.shown(task).replace(", ", ",").splitlines()[:6]
-    return "\n".join([*examples, "Write `def transform(xs):`. Reply with the code block alone."])
+    """With only the four shortest examples and no spaces, it has about a third of the tokens."""
+    shortest = sorted(task["visible"], key=lambda case: len(case["input"]))[:4]
+    examples = tasks.shown({**task, "visible": shortest}).replace(", ", ",")
+    return f"{examples}\nWrite `def transform(xs):`. Reply with the code block alone."
 
 
 @dataclass(frozen=True)
@@ -115,4 +116,5 @@ class Prompts:
 
     def example(self, task: Task, code: str) -> Example:
         target = [*self.chat.continuation(self.fence(code)), self.end]
-        return Example(self.opening("", self.question(task), think=False), target)
+        system = "Write Python." if self.brief else ""  # a template's own default may be long
+        return Example(self.opening(system, self.question(task), think=False), target)

@@ -26,7 +26,7 @@ with starting():
 
 SEEDS = (1, 2)
 SETTINGS = Settings(
-    model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", eval_samples=8, answer_limit=96
+    model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", eval_samples=8, answer_limit=64
 )
 Scored = Sequence[tuple[Task, Sequence[str]]]  # tasks, each with the solutions to score
 
@@ -106,12 +106,12 @@ def perform(run: Run, source: Evidence, pool: Rows) -> None:
     for seed, arm in product(SEEDS, ARMS):
         models.append(model := f"{arm}_{seed}")
         train(run, model, given, chosen[arm], seed)
-        if arm == "exec":
+        if model == "exec_1":
             solve(run, model, held)
         score(run, "reference", model, references(held))
     for model in models:
         score(run, "sampled", model, sampled(source))
-    for model in models:
+    for model in ("exec_2", *models):
         solve(run, model, held)
 
 
