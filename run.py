@@ -22,14 +22,22 @@ with starting():
     from qwen_lesion.prereg.stored import digest
     from qwen_lesion.prereg.study import GATES
     from qwen_lesion.runner import bundle, console, corrections, freezing, journal, published
-    from qwen_lesion.runner.folder import AFTER_DEV, FILES, OPTIONS, RunFolder, named_folder
+    from qwen_lesion.runner.folder import (
+        AFTER_DEV,
+        FILES,
+        OPTIONS,
+        OtherDevice,
+        RunFolder,
+        named_folder,
+    )
     from qwen_lesion.runner.intake import require_holdout
 
 
 def register(run: RunFolder) -> Record:
     """S2: what is being run, recorded before any item of the study is measured."""
     run.state["code"] = code = bundle.own_code()
-    protocol, model, facts = run.plan.protocol, run.loaded.engine.reader.model, run.loaded.facts
+    loaded = run.on(run.study.source.device)
+    protocol, model, facts = run.plan.protocol, loaded.engine.reader.model, loaded.facts
     about = {"files": facts["model_files"], "config": asdict(model.config)}
     return {
         "summary": f"protocol {digest(protocol)[:16]}, code {digest(code)[:16]}",
@@ -52,7 +60,8 @@ def pilot(run: RunFolder) -> Record:
 def rank(run: RunFolder) -> Record:
     from qwen_lesion.runner import ranking  # it needs torch
 
-    result, means = ranking.rank(run.study, run.loaded.engine.reader, run.folder / "rank")
+    reader = run.on(run.study.source.device).engine.reader
+    result, means = ranking.rank(run.study, reader, run.folder / "rank")
     journal.write(run.folder / FILES["means_sha256"], means)
     return result
 
@@ -113,7 +122,13 @@ def perform(run: RunFolder, phase: str) -> None:
     journal.event(run.folder, "started", phase=phase)
     began = time.monotonic()
     with nullcontext() if phase == "report" else run.store.writing(run.log(phase)):
-        result = STEPS[phase](run)
+        try:
+            result = attempt(run, phase)
+        except OtherDevice:  # the run has now recorded this one
+            if phase in run.devices():
+                raise
+            console.say(f"This device rounds differently, so {phase} is measured here as a whole.")
+            result = attempt(run, phase)
     dev = phase not in AFTER_DEV
     if dev and run.done(phase) and digest(result) != run.state["phases"][phase]["sha256"]:
         raise Refusal(f"phase {phase} now gives another result: restore {run.lost[phase]}")
@@ -122,6 +137,15 @@ def perform(run: RunFolder, phase: str) -> None:
         run.study.results[phase] = run.result(phase)
     for checkpoint in run.folder.glob("rank/sums-*") if phase == "rank" else ():
         checkpoint.unlink()
+
+
+def attempt(run: RunFolder, phase: str) -> Record:
+    """S61: with the rows of one device. That is the run's latest, unless the phase is finished."""
+    if phase not in AFTER_DEV:
+        facts = run.devices().get(phase) or run.state.get("execution") or run.loaded.facts
+        run.study.devices[phase] = {key: facts[key] for key in bundle.DEVICE}
+        run.study = run.study.during(phase)
+    return STEPS[phase](run)
 
 
 def restore(run: RunFolder, refreezing: bool) -> None:

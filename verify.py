@@ -89,8 +89,8 @@ def describe(frozen: Bundle) -> list[str]:
 
 def rehearse(frozen: Bundle, measure: Measure, facts: Record) -> tuple[Record, bytes]:
     """On a device that reproduces the dev rows."""
-    execution = {**facts, "replay": replay.development(frozen.study, measure)}
     source = RowSource(frozen.study.plan, saving.RowLog(), measure)
+    execution = {**facts, "replay": replay.development(frozen.study, source)}
     return published.evaluate(frozen, source, execution)
 
 
@@ -103,8 +103,13 @@ def score(frozen: Bundle, own: Path, setup: remote.Setup) -> Record:
         mine, began = shot.admit(home.spent(own), frozen, kept.exists()), time.monotonic()
         if not (kept.exists() and rows.exists()):
             with remote.connect(frozen, setup) as (measure, facts):
-                execution = rehearse(frozen, measure, facts)[0]["execution"]
-                journal.save(own / "shot.json", shot.spend(mine, facts["bits"]))
+                if kept.exists():
+                    shot.require_same_device(journal.load(kept)["results"], facts["bits"])
+                if not (replayed := shot.rehearsed(mine, facts["bits"])):
+                    replayed = rehearse(frozen, measure, facts)[0]["execution"]["replay"]
+                journal.save(own / "shot.json", mine := shot.spend(mine, facts["bits"], replayed))
+                abandoned = sorted(mine["devices"].keys() - {facts["bits"]})
+                execution = {**facts, "replay": replayed, "abandoned": abandoned}
                 with home.discreet(own), saving.RowLog(own / "rows.jsonl") as store:
                     home.keep_items(own, frozen.study)
                     source = RowSource(frozen.study.plan, store, measure)

@@ -55,7 +55,8 @@ class Result(Recorded):
     def execution(self) -> Record:
         """A sealed result describes the verifier's device, but it did not measure dev."""
         found = self.results["execution"]
-        return dict(found | found["registered_on"])
+        last = found.get("measured_on", {}).get("probe", {})  # it has the rows of every lesion
+        return dict(found | found["registered_on"] | last)
 
     def listed_problems(self) -> frozenset[str]:
         return frozenset(self.frozen.part("dev_hashes")["problems"])

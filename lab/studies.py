@@ -20,7 +20,7 @@ from qwen_lesion.lab.ranking import Ranking
 from qwen_lesion.lab.readouts import Way
 from qwen_lesion.lab.tasks import Problems
 from qwen_lesion.migrate import studies as earlier
-from qwen_lesion.prereg import Record, Refusal, prompts
+from qwen_lesion.prereg import FORMAT, Record, Refusal, prompts
 from qwen_lesion.prereg.items import Public
 from qwen_lesion.prereg.rows import LesionSpec, Measurement, Prompt, RowTable
 from qwen_lesion.prereg.source import key
@@ -217,6 +217,7 @@ class Recorded(ABC):
         if "r1" not in self.study.results:
             return
         source, model = self.study.source, self.model
+        device = self.execution["bits"] if self.version == FORMAT else ""  # in a row's name
         specs = self.study.lesions + self.study.second if self.lesions else []
         for spec, cut in zip(
             [None, *specs], [None, *self.lesions, *self.second_family], strict=True
@@ -228,5 +229,5 @@ class Recorded(ABC):
                 (fluency := Measurement("fluency", cut=spec)): replace(fluency, cut=cut),
             }
             for theirs, ours in asked_here.items():
-                rows = self.dev_rows.get(theirs.name, {})
+                rows = self.dev_rows.get(replace(theirs, device=device).name, {})
                 model.bench.log.rows.setdefault(ours.name, {}).update(rows)

@@ -24,9 +24,7 @@ def explained(
     source = RowSource(study.plan, RowStore(parse(files["rows.json"])))
     held = Holdout(replace(study, source=source), part, lambda sheet: source.rows(*sheet.request))
 
-    protocol, target = study.protocol, part.of(study.protocol["target"])
-    count = min(protocol["items"]["sham_and_repaired"] or len(target), len(target))
-    few = part.subset(count, protocol["items"]["dev_seed"]).items
+    target, few = part.of(study.protocol["target"]), holdout.undone_items(study.protocol, part)
     lesions = holdout.lesions(study)
     lesions += [Condition("second family", "second_family", cut) for cut in study.second]
     for who in [HEALTHY, *lesions]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Literal
 
@@ -11,11 +12,12 @@ from qwen_lesion import fixtures, qwen3, readout
 from qwen_lesion.fixtures import Item
 from qwen_lesion.prereg import prompts
 from qwen_lesion.prereg.protocol import Protocol
-from qwen_lesion.prereg.stored import digest
+from qwen_lesion.prereg.stored import digest, sha256
 from qwen_lesion.readout import Reader
 
 Mode = Literal["batched", "strict", "single"]
 GPU_TILE = qwen3.ROW_TILE["cuda"]
+LAYERS = 6  # the later ones repeat the shapes of these, and so their kernels
 
 
 def settle(protocol: Protocol, reader: Reader) -> tuple[Reader, Mode, str]:
@@ -29,7 +31,7 @@ def settle(protocol: Protocol, reader: Reader) -> tuple[Reader, Mode, str]:
             return reader, mode, found
     enter("single", on)
     reader = replace(reader, batch_size=1)
-    return reader, "single", digest(bits(protocol, reader, draw(2, "alone")))
+    return reader, "single", signature(reader)
 
 
 def enter(mode: Mode, on: torch.device) -> None:
@@ -47,7 +49,7 @@ def check(protocol: Protocol, reader: Reader) -> tuple[bool, str]:
 
     A few items run alone, and among enough others to fill a pass, in two orders and batch sizes.
     """
-    few = draw(2, "alone")
+    few, reader = draw(2, "alone"), shortened(reader)
     many = few + draw(readout.STEP_TOKENS[reader.model.device.type] // 256, "together")
     trials = [(few, 1), (many, len(many)), (many[::-1], 7)]
     alone, together, backwards = (
@@ -55,7 +57,26 @@ def check(protocol: Protocol, reader: Reader) -> tuple[bool, str]:
         for items, size in trials
     )
     same = together[: len(few)] == alone and together == backwards[::-1]
-    return same and head_is_invariant(reader.model), digest(alone)
+    return same and head_is_invariant(reader.model), signature(reader)
+
+
+def shortened(reader: Reader) -> Reader:
+    model = copy(reader.model)
+    model.layers = model.layers[:LAYERS]
+    return replace(reader, model=model)
+
+
+def signature(reader: Reader) -> str:
+    """A digest of this model's arithmetic on this device. No protocol has a say in it."""
+    texts, model = [item.question for item in draw(2, "alone")], reader.model
+    found = readout.replies(shortened(reader), texts, readout.BARE, made_up(model), 3, labels=())
+    states = torch.stack([reply.state for reply in found]).to(model.device)
+    chances = model.unembed(states).softmax(-1, dtype=torch.float32)
+    return sha256(torch.cat([states.float(), chances], dim=1).cpu().numpy().tobytes())
+
+
+def made_up(model: qwen3.Model) -> qwen3.Lesion:
+    return qwen3.Lesion({(0, 0): torch.ones(model.config.head_dim)}, {(0, 0): 1.0})
 
 
 def head_is_invariant(model: qwen3.Model) -> bool:
@@ -73,7 +94,7 @@ def draw(count: int, partition: str) -> list[Item]:
 
 def bits(protocol: Protocol, reader: Reader, items: Sequence[Item]) -> list[str]:
     """For each item, a digest of both branches under a made-up lesion."""
-    cut = qwen3.Lesion({(0, 0): torch.ones(reader.model.config.head_dim)}, {(0, 0): 1.0})
+    cut = made_up(reader.model)
     labels, texts = protocol["confidence"]["labels"], [item.question for item in items]
     answers = readout.replies(reader, texts, prompts.answer_frame(protocol), cut, 3, labels)
     texts = [prompts.confidence_question(protocol, item.problem) for item in items]

@@ -22,9 +22,9 @@ ITEM_KEYS = ("id", "task", "stratum", "cluster", "problem", "question", "accepte
 
 def decisions(study: Study) -> None:
     """Make the finished phases' decisions again. Rows that none of them needs do no harm."""
-    for decide in DECISIONS:
+    for decide in (own for own in DECISIONS if own.__name__ in study.results):
         name = decide.__name__
-        if name in study.results and (place := difference(decide(study), study.results[name])):
+        if place := difference(decide(study.during(name)), study.results[name]):
             raise Refusal(f"the rows do not give the result of phase {name}, at {place:.80}")
 
 

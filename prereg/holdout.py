@@ -1,5 +1,6 @@
 """What is measured on held-out items (S31, S50). A rehearsal measures the same on public ones."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from qwen_lesion.fixtures import Item
 from qwen_lesion.prereg import items, prompts
+from qwen_lesion.prereg.protocol import Protocol
 from qwen_lesion.prereg.rows import LesionSpec, Mode, Row
 from qwen_lesion.prereg.sample import Evidence, Member, sample
 from qwen_lesion.prereg.source import Request
@@ -44,6 +46,12 @@ def drawn(study: Study, secret: str | None) -> items.Partition:
         return study.public.rehearsal
     allocation = study.results["pilot"]["allocation"]
     return items.draw(study.plan, allocation, "holdout", secret, study.public.hashes)
+
+
+def undone_items(protocol: Protocol, part: items.Partition) -> list[Item]:
+    """S31: those that also get the sham and the repaired conditions."""
+    sizes, most = protocol["items"], min(Counter(item.task for item in part.items).values())
+    return part.subset(min(sizes["sham_and_repaired"] or most, most), sizes["dev_seed"]).items
 
 
 def lesions(study: Study) -> list[Condition]:
@@ -85,8 +93,8 @@ class Holdout:
 
     def family(self, members: list[Condition], others: dict[str, list[Member]]) -> Evidence:
         """S31: each lesion's answers, the four readouts that predict them, and its undoing."""
-        source, sizes, every = self.study.source, self.study.protocol["items"], self.part.items
-        healthy, target = self.both(HEALTHY, every), self.part.of(self.study.protocol["target"])
+        source, protocol, every = self.study.source, self.study.protocol, self.part.items
+        healthy, target = self.both(HEALTHY, every), self.part.of(protocol["target"])
         main: dict[str, list[Member]] = {
             "healthy": [healthy],
             "targeted": [self.both(who, every) for who in members],
@@ -94,8 +102,7 @@ class Holdout:
             "observer": [self.watching(HEALTHY, who, every) for who in members],
             "history_matched": [self.watching(who, who, every) for who in members],
         }
-        count = min(sizes["sham_and_repaired"] or len(target), len(target))
-        few = self.part.subset(count, sizes["dev_seed"]).items
+        few = undone_items(protocol, self.part)
         repair = {"healthy": [self.both(HEALTHY, few)]}
         for mode in UNDONE:  # these are measured, and never copied from healthy
             repair[mode] = [self.both(who.undone(mode), few) for who in members]

@@ -40,12 +40,12 @@ def hashes(items: Iterable[Item]) -> set[str]:
     return {item.hash for item in items}
 
 
-def sizes(protocol: Protocol) -> dict[str, int]:
-    """Items a task in each set but the pilot's, in the order in which they are drawn."""
-    found, items = (
-        dict[str, int](),
-        protocol["items"] | {"rehearsal": protocol["rehearsal"]["items"]},
-    )
+def sizes(protocol: Protocol, off_target: bool = False) -> dict[str, int]:
+    """A task's items in each set but the pilot's, in the order in which they are drawn."""
+    found, items = dict[str, int](), protocol["items"].copy()
+    items["rehearsal"] = protocol["rehearsal"]["items"]
+    if off_target and items["holdout_off_target"]:
+        items["holdout"] = min(items["holdout"], items["holdout_off_target"])
     for name in ("dev", "rehearsal", "holdout"):
         found |= {f"{name}-support": protocol["history"]["support"], name: items[name]}
     return found
@@ -91,7 +91,7 @@ def counts(plan: Plan, task: Task, frozen: Counts) -> dict[str, Counts]:
     """By set and stratum; the target's are in the `frozen` proportions. No seed has a say."""
     weights = frozen if task is plan.target else {n: s.weight for n, s in task.strata.items()}
     left, found = room(plan, task), dict[str, Counts](pilot=piloted(plan, task))
-    for name, size in sizes(plan.protocol).items():
+    for name, size in sizes(plan.protocol, task is not plan.target).items():
         found[name] = fixtures.share(task, size, weights, left)
         left = {stratum: left[stratum] - count for stratum, count in found[name].items()}
     return found

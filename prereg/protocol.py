@@ -19,7 +19,14 @@ REGISTERED = ROOT / "prereg" / "registered.toml"
 MAX_BYTES = 1 << 20
 MAX_COUNT = 100_000  # of items, draws, components or anything else that a protocol counts
 MAX_WEIGHTS = 100_000_000  # draws × items of all tasks, which the bootstrap holds in memory
-MAY_BE_ZERO = ("sham_and_repaired", "keep", "bisections", "per_phase")
+MAY_BE_ZERO = (
+    "holdout_off_target",
+    "sham_and_repaired",
+    "keep",
+    "per_family",
+    "bisections",
+    "per_phase",
+)
 NOT_SHARES = ("l1.perplexity_ratio_below", "probe.c")  # all other decimals lie within 0-1
 KINDS = {str: "text in quotes", int: "a whole number", float: "a number", list: "a list in []"}
 INSTRUCTIONS = {  # by scorer, for a task from a file that gives none
@@ -164,7 +171,8 @@ def requirements(p: Protocol) -> Iterator[tuple[str, bool, str]]:
     yield "confidence.question", bool(asked["question"].strip()), "be given, to fit the labels"
     yield "confidence.demonstrations", replies <= set(labels), "reply with one of the labels"
 
-    for key in ("items.dev", "items.holdout", "rehearsal.items", "history.support"):
+    sets = ("items.dev", "items.holdout", "items.holdout_off_target", "rehearsal.items")
+    for key in (*sets, "history.support"):
         weights = flat[key] * len(used) * p["bootstrap"]["draws"]
         yield key, flat[key] % 2 == 0, "be even, so that A is right in exactly half (S7)"
         yield "bootstrap.draws", weights <= MAX_WEIGHTS, f"keep draws × {key} × tasks within 10^8"

@@ -81,7 +81,8 @@ def build(restated: Record, study: Study, found: Record, machine: Mapping[str, o
     failed_gate = restated["stopped_at"] or next(iter(study.failed), None)
     result = found | verdicts(found, study.protocol, failed_gate) | restated
     place = {key: record[key] for key in ("device", "packages", "container")}
-    execution = {**machine, "registered_on": place, "model_files": record["model"]["files"]}
+    execution = {**machine, "registered_on": place, "measured_on": study.devices}
+    execution["model_files"] = record["model"]["files"]
     headline = answer.headline(result["answer"], kind)
     return result | {"kind": kind, "headline": headline, "execution": execution}
 
@@ -123,6 +124,7 @@ def restate(study: Study, seal: Record, code: dict[str, str], bundle_sha256: str
 
 def development(study: Study) -> Record:
     """The dev figures, as far as the study got. They resample problems only (S36)."""
+    study = study.during("probe" if study.complete else "r2" if "r2" in study.results else "pilot")
     source, protocol = study.source, study.protocol
     found: Record = dict.fromkeys(("table", "checks"))
     found["rows"] = sum(map(len, source.store.rows.values()))
@@ -133,7 +135,7 @@ def development(study: Study) -> Record:
     conditions = {"healthy": [study.both(dev)], "targeted": [study.both(dev, cut) for cut in cuts]}
     own = sample(source, dev, {name: members for name, members in conditions.items() if members})
     shown, cut = first_by_id(study, study.target), next(iter(cuts), None)
-    repaired = source.answers(shown, cut, "repaired") if cut else []
+    repaired = study.during("l2").source.answers(shown, cut, "repaired") if cut else []
     return found | {
         "table": filled(table(own, protocol, resample_lesions=False), protocol),
         "checks": filled(diagnostics([own], protocol), protocol),

@@ -77,12 +77,13 @@ class Measurement:
     labels: tuple[str, ...] = ()  # whose probabilities as the first token are kept
     limit: int = 1  # of new tokens
     probed: bool = False  # whether the probe reads its last state (S30)
+    device: str = ""  # a digest of its arithmetic, since devices round differently (S61)
 
     @cached_property
     def name(self) -> str:
         condition = f"{self.mode}-{self.cut.name}" if self.cut else "healthy"
         rest = digest([vars(self.frame), self.labels, self.limit, self.probed])
-        return f"{self.branch}/{condition}/{rest[:12]}"
+        return f"{self.branch}/{condition}/{rest[:12]}{self.device and '@'}{self.device[:12]}"
 
 
 class Prompt(NamedTuple):

@@ -5,7 +5,7 @@ measured twice, and how a source with no model repeats every decision from a bun
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
@@ -52,11 +52,13 @@ class RowSource:
     plan: Plan
     store: RowStore
     measure: Measure = no_model
+    device: str = ""  # whose rows it gives, unless a measurement names another
     requests: list[Request] = field(default_factory=list)  # so far
     scores: dict[tuple[str, str], bool] = field(default_factory=dict)  # by item and reply
 
     def rows(self, asked: Measurement, wanted: list[Prompt]) -> list[Row]:
         """One row for each prompt."""
+        asked = replace(asked, device=asked.device or self.device)
         self.requests.append(Request(asked, wanted))
         keys, known = list(map(key, wanted)), self.store.rows.get(asked.name, {})
         if missing := {k: prompt for k, prompt in zip(keys, wanted, strict=True) if k not in known}:

@@ -1,6 +1,7 @@
 """What is known of a study so far. A run folder and a bundle both give one of these."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from qwen_lesion.fixtures import Item
@@ -18,6 +19,14 @@ GATES = ("pilot", "R1", "R2", "L1", "L2")  # each is recorded under its name in 
 class Study:
     source: RowSource
     results: dict[str, Record]  # of the finished dev phases
+    devices: dict[str, Record] = field(default_factory=dict)  # that measured them
+
+    def during(self, phase: str) -> "Study":
+        """S61: a phase reads only the rows of its own device, so no comparison mixes two."""
+        study = copy(self)
+        if phase in self.devices:
+            study.source = replace(self.source, device=self.devices[phase]["bits"])
+        return study
 
     @property
     def plan(self) -> Plan:

@@ -8,7 +8,8 @@ from qwen_lesion.report.result import Result
 NAMED = 4  # keys of one kind; the table has them all
 # A key is harmless only by being listed here. Any other is named, so that no new one can hide.
 SIZES = (
-    *("items.dev", "items.holdout", "items.sham_and_repaired", "items.max_new_tokens"),
+    *("items.dev", "items.holdout", "items.holdout_off_target"),
+    *("items.sham_and_repaired", "items.max_new_tokens"),
     *("pilot.per_stratum", "pilot.keep", "fluency.paragraphs", "fluency.min_tokens", "r1.subset"),
     *("splits.screen", "grid.heads", "grid.neurons", "probe.folds", "bootstrap.draws"),
     *("controls.per_family", "controls.screen", "controls.bisections", "rehearsal.items"),

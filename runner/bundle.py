@@ -15,7 +15,8 @@ from qwen_lesion.prereg.stored import canonical, digest, parse, pretty, sha256
 from qwen_lesion.prereg.study import Study
 from qwen_lesion.runner import archive
 
-PARTS = ("protocol", "seal", "phases", "dev_hashes", "rows")  # each is study/PART.json
+PARTS = ("protocol", "seal", "phases", "devices", "dev_hashes", "rows")  # each is study/PART.json
+DEVICE = ("device", "packages", "bits")  # what is recorded of the one that measured a phase
 MEANS = "study/means.safetensors"
 SUFFIXES = (".py", ".toml", ".txt", ".md")  # not caches, or an editor's copies
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
@@ -39,6 +40,7 @@ def build(study: Study, means: bytes | None, seal: Record) -> bytes:
         for name, found in study.source.store.rows.items()
     }
     parts = {"protocol": study.protocol, "seal": seal, "phases": study.results}
+    parts["devices"] = study.devices
     parts["dev_hashes"] = {"problems": sorted(study.public.hashes)}
     files = {f"study/{n}.json": pretty({"format": FORMAT, n: part}) for n, part in parts.items()}
     files["study/rows.json"] = canonical({"format": FORMAT, "rows": rows})
@@ -70,10 +72,10 @@ class Bundle:
     @cached_property
     def study(self) -> Study:
         """With the dev rows, and no model."""
-        rules = self.part("protocol")
+        rules, devices = self.part("protocol"), self.part("devices")
         files = {path: self.files[f"study/{path}"] for path in stored_paths(rules).values()}
         source = RowSource(Plan(rules, files), RowStore(self.part("rows")))
-        return Study(source, self.part("phases"))
+        return Study(source, self.part("phases"), devices).during("register")
 
     @cached_property
     def restated(self) -> Record:
@@ -101,6 +103,8 @@ class Bundle:
         made = names[: len(study.results.keys() & names)]
         others = ["register"] + ["rank"] * ("l1" in made) + ["probe"] * study.complete
         yield "order of phases", study.results.keys() == {*made, *others}
+        named = {phase for phase, own in study.devices.items() if own.keys() == set(DEVICE)}
+        yield "record of devices", named == study.results.keys() == study.devices.keys()
         yield "record of phases", all("summary" in own for own in study.results.values())
         yield "end", study.complete or study.results[made[-1]].get("status") == "failed"
         splits = study.results["rank"]["splits"] if "rank" in others else []

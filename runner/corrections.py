@@ -43,8 +43,8 @@ def correct(run: RunFolder, phases: Sequence[str], phase: str, why: str) -> RunF
     loaded, store = corrected.started, saving.RowLog(*map(run.log, state["phases"]))
     loaded.engine = replace(loaded.engine, means=run.means() if corrected.done("rank") else None)
     try:
-        study = Study(RowSource(run.plan, store), corrected.results())
-        replay.corrected(study, saving.watched(loaded.measure))
+        study = Study(RowSource(run.plan, store), corrected.results(), corrected.devices())
+        replay.corrected(study, saving.watched(loaded.measure), loaded.facts)
     except Refusal as error:
         raise Refusal(f"the change reaches a phase before {phase}: {error}") from None
     state["execution"] = loaded.facts  # the corrected code's numbers from here on

@@ -3,9 +3,10 @@
 state.json is the one commit point. A phase is finished once the state holds its result's hash.
     options        what the run remembers of its command lines
     protocol       as resolved, and `model_folder` if its model's id does not lead to the model
-    phases         for each finished one, its result's `sha256`, its `seconds` and its `rows`
+    phases         for each finished one, its result's `sha256`, its `seconds`, its `rows` and
+                   the `device` that measured them
     code           each hashed file's SHA-256 as of `register`, or of the last of `corrections`
-    execution      the loaded model's facts
+    execution      the facts of the model that was loaded last
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,10 @@ FILES = {  # that phases write beside their results, by the result's key that ho
     "bundle_sha256": "bundle.tar",
     "revealed_sha256": "freeze/revealed.tar",
 }
+
+
+class OtherDevice(Refusal):
+    """Rows were asked for that this device cannot give."""
 
 
 def named_folder(out: Path | None, protocol: str | None) -> Path:
@@ -92,7 +97,10 @@ class RunFolder:
     def finish(self, phase: str, result: Record, seconds: float) -> None:
         journal.save(self.folder / phase / "result.json", result, self.format)
         rows = 0 if phase == "report" else self.store.counts[self.log(phase)]
-        self.state["phases"][phase] = {"sha256": digest(result), "seconds": seconds, "rows": rows}
+        entry = {"sha256": digest(result), "seconds": seconds, "rows": rows}
+        if phase not in AFTER_DEV:
+            entry["device"] = self.study.devices[phase]
+        self.state["phases"][phase] = entry
         self.save()
         journal.event(self.folder, "finished", phase=phase, summary=result["summary"])
 
@@ -146,10 +154,16 @@ class RunFolder:
         whole = self.state["phases"].keys() - self.lost.keys() - set(AFTER_DEV)
         return {phase: self.result(phase) for phase in whole}
 
+    def devices(self) -> dict[str, Record]:
+        return {
+            name: own["device"] for name, own in self.state["phases"].items() if "device" in own
+        }
+
     @cached_property
     def study(self) -> Study:
         """As the dev phases left it, measuring whatever else it is asked for."""
-        return Study(RowSource(self.plan, self.store, saving.watched(self.measure)), self.results())
+        source = RowSource(self.plan, self.store, saving.watched(self.measure))
+        return Study(source, self.results(), self.devices()).during("register")
 
     @cached_property
     def started(self) -> "Loaded":
@@ -163,16 +177,20 @@ class RunFolder:
 
     @cached_property
     def loaded(self) -> "Loaded":
-        """A run never mixes two kinds of numbers: a recorded batch must give the same bits."""
-        now = self.started.facts
-        then = self.state.get("execution", now)
-        if now["bits"] != then["bits"]:
-            a, b = (f"{f['device']} with torch {f['packages']['torch']}" for f in (now, then))
-            raise Refusal(f"{a} gives other numbers than {b} did: resume there, or start anew")
-        self.state["execution"] = now
+        """The same, once the run has recorded it."""
+        self.state["execution"] = self.started.facts
         self.save()
-        journal.event(self.folder, "loaded", **now)
+        journal.event(self.folder, "loaded", **self.started.facts)
         return self.started
+
+    def on(self, bits: str) -> "Loaded":
+        """S61: the model, if this device's arithmetic has that digest."""
+        if (here := self.loaded.facts)["bits"] != bits:
+            raise OtherDevice(
+                f"{here['device']} with torch {here['packages']['torch']} gives other numbers than "
+                "the device of a finished phase that lacks rows: go on there, or restore its files"
+            )
+        return self.loaded
 
     def means(self) -> "Tensor":
         from qwen_lesion.runner import tensors
@@ -183,6 +201,7 @@ class RunFolder:
         return tensors.load(data, path)["means"]
 
     def measure(self, asked: Measurement, prompts: Sequence[Prompt]) -> Iterator[dict[int, Row]]:
-        if asked.cut and self.loaded.engine.means is None:
-            self.loaded.engine = replace(self.loaded.engine, means=self.means())
-        return self.loaded.measure(asked, prompts)
+        loaded = self.on(asked.device)
+        if asked.cut and loaded.engine.means is None:
+            loaded.engine = replace(loaded.engine, means=self.means())
+        return loaded.measure(asked, prompts)

@@ -33,7 +33,7 @@ def freeze(run: RunFolder) -> Record:
     execution = {**run.state["execution"], "seconds": times}
     done: Record = {"summary": f"bundle {name}, for checking only", "bundle_sha256": name}
     if frozen.study.complete:
-        engine = cache(lambda: remote.thawed(run.loaded, frozen))
+        engine = cache(lambda: remote.thawed(run.on(execution["bits"]), frozen))
         measure = saving.watched(lambda *asked: engine().measure(*asked))
         with saving.RowLog(run.folder / REHEARSAL) as store:
             found, rows = published.evaluate(frozen, RowSource(run.plan, store, measure), execution)

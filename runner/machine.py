@@ -14,7 +14,7 @@ import torch
 
 from qwen_lesion import fixtures, lesion, qwen3, readout
 from qwen_lesion.models import invariance
-from qwen_lesion.models.products import CPU_BFLOAT16
+from qwen_lesion.models.products import CPU, CPU_BFLOAT16
 from qwen_lesion.prereg import Record, Refusal
 from qwen_lesion.prereg.plan import Plan
 from qwen_lesion.prereg.protocol import Protocol
@@ -120,7 +120,8 @@ def require_recorded(files: dict[str, str], recorded: dict[str, str]) -> None:
 
 
 def describe(on: torch.device) -> Record:
-    name = torch.cuda.get_device_name(on) if on.type == "cuda" else platform.machine()
+    cpu = f"{CPU.get('cpu_name', platform.machine())}, {torch.backends.cpu.get_cpu_capability()}"
+    name = torch.cuda.get_device_name(on) if on.type == "cuda" else cpu
     packages = {name: version(name) for name in PACKAGES} | {"python": platform.python_version()}
     return {"device": f"{on.type} ({name})", "packages": packages}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from qwen_lesion.prereg import Record, Refusal, check, results
@@ -35,7 +36,7 @@ def evaluate(
 ) -> tuple[Record, bytes]:
     """A result and its revealed.tar. With no secret it is the rehearsal (S39)."""
     holders, bits = bundles or [frozen.sha256], str(machine["bits"])
-    found, files = check.measure(frozen.study, source, secret, holders, bits)
+    found, files = check.measure(frozen.study, replace(source, device=bits), secret, holders, bits)
     return results.build(frozen.restated, frozen.study, found, machine), archive.pack(files)
 
 

@@ -25,7 +25,8 @@ SUM_SECONDS = 30  # the most work that a kill loses
 def rank(study: Study, reader: Reader, folder: Path) -> tuple[Record, bytes]:
     """The rankings, and the stored means [splits + 1, *site table], the last over all of dev."""
     protocol, config = study.protocol, reader.model.config
-    finish = partial(finish_survey, folder, len(study.target), reader.model.device)
+    stem = folder / f"sums-{study.source.device[:12]}"  # S61: no other device goes on from these
+    finish = partial(finish_survey, stem, len(study.target), reader.model.device)
     sums = {task: finish(task, partial(survey, study, reader, task)) for task in study.plan.tasks}
     means = lesion.means(sums)
     by_task = {task: lesion.contributions(config, own, means) for task, own in sums.items()}
@@ -59,10 +60,10 @@ def survey(study: Study, reader: Reader, task: str, resume: Progress | None) -> 
 
 
 def finish_survey(
-    folder: Path, items: int, device: torch.device, task: str, survey: Survey
+    stem: Path, items: int, device: torch.device, task: str, survey: Survey
 ) -> lesion.Sums:
     """Run a survey of `items` to its end, from wherever the last one got to."""
-    checkpoint = folder / f"sums-{task}.safetensors"
+    checkpoint = Path(f"{stem}-{task}.safetensors")
 
     def restore(on: torch.device | str) -> Progress:
         stored = tensors.load(checkpoint.read_bytes(), checkpoint)

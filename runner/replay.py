@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from qwen_lesion import stats
-from qwen_lesion.prereg import Refusal, check
+from qwen_lesion.prereg import Record, Refusal, check
 from qwen_lesion.prereg.holdout import Holdout
 from qwen_lesion.prereg.rows import Measure, Row
 from qwen_lesion.prereg.source import RowSource, RowStore
@@ -28,8 +28,8 @@ MASS = 0.1  # their mean label mass may be off by this
 FLIPS = 0.1  # of k answers, in a group or in all, 2 + this × k may be scored differently
 
 
-def anew(study: Study, measure: Measure) -> Study:
-    return Study(RowSource(study.plan, RowStore(), measure), study.results)
+def anew(study: Study, measure: Measure) -> RowSource:
+    return RowSource(study.plan, RowStore(), measure)
 
 
 def spaced(entries: list[T], count: int) -> list[T]:
@@ -37,20 +37,30 @@ def spaced(entries: list[T], count: int) -> list[T]:
     return entries[:: max(1, len(entries) // count)][:count]
 
 
-def corrected(study: Study, measure: Measure) -> None:
-    """S25: corrected code must give the kept phases' decisions, and a sample of their rows."""
+def corrected(study: Study, measure: Measure, here: Record) -> None:
+    """S25: corrected code must give the kept phases' decisions, and a sample of their rows.
+
+    Another machine's rows cannot come out bit for bit, so their confidence must only be close.
+    """
     check.decisions(study)
-    made, fresh = list(dict(study.source.requests).items()), anew(study, measure).source
+    kind = operator.itemgetter("device", "packages")
+    ours = {own["bits"] for own in study.devices.values() if kind(own) == kind(here)}
+    values = study.protocol["confidence"]["midpoints"]
+    made, fresh = list(dict(study.source.requests).items()), anew(study, measure)
     for asked, prompts in made[:8] + spaced(made[8:], 24):  # the first are the healthy ones
-        if fresh.rows(asked, some := spaced(prompts, 6)) != study.source.rows(asked, some):
+        if not (exactly := asked.device in ours) and asked.branch != "confidence":
+            continue
+        old, new = (own.rows(asked, spaced(prompts, 6)) for own in (study.source, fresh))
+        if old != new if exactly else far(old, new, values):
             raise Refusal(f"the rows of {asked.name} come out differently")
 
 
-def development(study: Study, measure: Measure) -> dict[str, float]:
+def development(study: Study, here: RowSource) -> dict[str, float]:
     """Before scoring, some dev rows, healthy and lesioned. Another device may round differently."""
+    study = study.during("probe")  # which asked for all of these rows
     rule, source = study.protocol["verifier"], study.source
     items = spaced(study.dev.items, rule["replay_items"])
-    fresh, agreement, gap = anew(study, measure), 1.0, 0.0
+    fresh, agreement, gap = Study(here, study.results), 1.0, 0.0
     for cut in [None, *study.lesions]:
         answers, ratings = zip(study.both(items, cut), fresh.both(items, cut), strict=True)
         was_right, is_right = np.array([list(map(source.correct, items, own)) for own in answers])
@@ -82,7 +92,7 @@ def draw(held: Holdout, count: int) -> dict[Group, list[tuple[int, int]]]:
 
 def revealed(held: Holdout, measure: Measure, count: int, exactly: bool) -> list[str]:
     """S55: measure `count` held-out rows again. Gives what that has shown, and what it has not."""
-    fresh, groups, flipped = anew(held.study, measure).source, draw(held, count), list[bool]()
+    fresh, groups, flipped = anew(held.study, measure), draw(held, count), list[bool]()
     for (role, ask, task), places in groups.items():
         items, old, new = [], [], []
         for number, own in groupby(sorted(places), key=lambda place: place[0]):

@@ -39,8 +39,18 @@ def admit(spent: Record | None, frozen: Bundle, released: bool) -> Record:
     raise Refusal(f"this secret was used to score bundle {holder}, and will not score another")
 
 
-def spend(shot: Record, bits: str) -> Record:
-    """From here on the held-out items exist, and all their rows come from one kind of device."""
-    if shot.get("bits", bits) != bits:
-        raise Refusal("this device gives other numbers than the one that began the held-out rows")
-    return shot | {"bits": bits}
+def spend(shot: Record, bits: str, replay: Record) -> Record:
+    """From here on the held-out items exist. The record lists each device that has seen them."""
+    return shot | {"devices": shot.get("devices", {}) | {bits: {shot["bundles"][-1]: replay}}}
+
+
+def rehearsed(shot: Record, bits: str) -> Record | None:
+    """How well that device gave the dev rows, if it has passed this bundle's rehearsal before."""
+    found: Record | None = shot.get("devices", {}).get(bits, {}).get(shot["bundles"][-1])
+    return found
+
+
+def require_same_device(result: Record, bits: str) -> None:
+    """Once a result is out, only its own device's rows can be revealed."""
+    if result["audit"]["bits"] != bits:
+        raise Refusal("this device gives other numbers than the one that gave the result")

@@ -92,7 +92,8 @@ def test_the_ranking_resumes_from_its_checkpoint(finished, tmp_path, monkeypatch
     monkeypatch.setattr(lesion, "survey", interrupted)
     monkeypatch.setattr(ranking, "SUM_SECONDS", 0)
     (folder / "rank" / "result.json").unlink()
-    (folder / "rank" / "sums-language.safetensors").write_bytes(b"damaged")
+    bits = journal.load(folder / "state.json")["execution"]["bits"]
+    (folder / "rank" / f"sums-{bits[:12]}-language.safetensors").write_bytes(b"damaged")
     assert [research("--out", folder, "--phase", "rank").status for _ in range(2)] == [143, 0]
     assert chunks == [32, 60] * 3
     assert sorted(snapshot(folder / "rank").values()) == sorted(

@@ -161,7 +161,7 @@ def test_a_gpu_is_left_in_the_first_mode_that_passes(monkeypatch, passing, expec
 
     monkeypatch.setitem(qwen3.ROW_TILE, "cuda", 1)  # as an earlier start may have left it
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", libraries.append)
-    monkeypatch.setattr(invariance, "bits", settings)
+    monkeypatch.setattr(invariance, "signature", lambda _: digest(settings()))
     monkeypatch.setattr(
         invariance, "check", lambda *_: (libraries[-1] in passing, digest(settings()))
     )

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from qwen_lesion import fixtures, run
 from qwen_lesion.prereg.holdout import Holdout
 from qwen_lesion.prereg.source import RowSource, RowStore
+from tests import studies, tiny
 from tests.studies import frozen
 
 
@@ -69,3 +71,20 @@ def test_sham_and_repaired_may_be_measured_on_a_subset(little, few, measured):
     for mode in ("sham", "repaired"):  # answers, confidence, and confidence after a history
         count = sum(what.mode == mode and what.cut == study.lesions[0] for what, _ in asked)
         assert count == 3 * 3 * measured
+
+
+def test_a_study_may_have_fewer_held_out_items_off_the_target_and_no_controls(tmp_path):
+    keys = {"items.holdout": 16, "items.holdout_off_target": 10, "controls.per_family": 0}
+    rules = tiny.protocol_file(tmp_path / "p.toml", studies.LITTLE | keys)
+    assert studies.research("--protocol", rules, "--out", tmp_path / "first").status == 0
+    place = studies.commit(tmp_path / "first", tmp_path / "place")
+    assert studies.score(place).status == 0
+    sealed = place / "out" / "results.json"
+    assert studies.check(place / "run", sealed).status == 0
+    found = studies.results(sealed)
+    sizes = {task: found["table"]["healthy"][task]["n"] for task in fixtures.TASKS}
+    assert sizes == {"arithmetic": 16, "facts": 10, "language": 10}
+    assert found["figures"]["random"] == {}
+    assert found["hypotheses"]["H2"]["status"] == "insufficiently_identified"
+    assert studies.call(run, "--out", place / "run", "--results", sealed).status == 0
+    assert (place / "run" / "report" / "report.html").exists()

@@ -21,7 +21,7 @@ LAYERS = [
     (prereg.PLUMBING, MODEL_LIBRARIES),
 ]
 SOURCES = {name: data.decode() for name, data in bundle.audited().items() if name.endswith(".py")}
-RULES = [f"S{n}" for n in range(1, 61)] + [f"H{n}" for n in range(1, 6)]
+RULES = [f"S{n}" for n in range(1, 62)] + [f"H{n}" for n in range(1, 6)]
 REFERENCE = r"`([\w/]+\.py):(\w+)`"
 
 

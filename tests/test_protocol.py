@@ -14,6 +14,8 @@ SIZES = {
     "grid.neurons",
     "controls.bisections",
     "items.sham_and_repaired",
+    "items.holdout_off_target",
+    "verifier.replay_items",
     "history.support",
     "pilot.per_stratum",
     "pilot.strata",

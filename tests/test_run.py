@@ -329,8 +329,6 @@ def test_without_invariance_a_run_says_so_and_uses_batch_size_1(
     [loaded] = events(tmp_path, "loaded")
     assert "batch size is now 1" in ended.out
     assert (loaded["invariant"], loaded["mode"], loaded["batch_size"]) == (False, "single", 1)
-    monkeypatch.undo()  # as if on another device
-    assert refused(research("--out", tmp_path), "gives other numbers")
 
 
 def test_the_ranking_never_sees_its_splits_screen(finished, monkeypatch):

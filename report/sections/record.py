@@ -1,6 +1,7 @@
 """What a referee checks last: limitations, deviations, corrections, spend and provenance."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -111,8 +112,11 @@ def provenance(result: Result) -> Iterator[doc.Block]:
         hashes[f"SHA-256 of {task['file']}, the task {name}"] = task["sha256"]
     rows: list[list[doc.Text]] = [["Model", (doc.code(model["id"]), f" in {model['dtype']}")]]
     rows += [[name, doc.code(text)] for name, text in hashes.items() if text]
-    rows += [["Development ran on", machine(first)]]
+    rows += development_devices(execution)
     rows += [["Evaluation ran on", machine(execution)]] if audit else []
+    if abandoned := execution.get("abandoned"):
+        unused = f"{words.count(len(abandoned), 'other device')}, whose rows are not used"
+        rows += [["Evaluation was begun on", unused]]
     yield doc.Table(["Record", "Value"], rows)
     check = "python verify.py bundle.tar --check --results results.json"
     if audit and result.data["format"] > 1:
@@ -123,6 +127,15 @@ def provenance(result: Result) -> Iterator[doc.Block]:
     )
     rules = ". Rule numbers such as S29 are those of prereg/README.md."
     yield doc.Paragraph((how, doc.code(check), rules))
+
+
+def development_devices(execution: Record) -> list[list[doc.Text]]:
+    phases, devices = defaultdict(list), execution.get("measured_on", {})
+    for phase, own in devices.items():
+        phases[f"{machine(own)}; arithmetic {own['bits'][:12]}"].append(phase)
+    if len(phases) < 2:
+        return [["Development ran on", machine(execution["registered_on"])]]
+    return [[f"Development ran on, for {', '.join(own)}", name] for name, own in phases.items()]
 
 
 def machine(facts: Record) -> str:

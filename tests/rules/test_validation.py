@@ -1,11 +1,13 @@
 """The simulated worlds and the random lesions of docs/validation.md, at a small size."""
 
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
 
 from qwen_lesion.prereg import answer
+from qwen_lesion.prereg.protocol import resolve
 from qwen_lesion.runner import journal
 from qwen_lesion.tools.validate import __main__ as command
 from qwen_lesion.tools.validate import null, random_lesions, rates, studies, worlds
@@ -97,3 +99,12 @@ def test_random_lesions_are_measured_once_and_move_the_labels(tmp_path, monkeypa
     lines = list(journal.lines(path))
     assert [line["condition"] for line in lines] == ["healthy", "heads-0", "neurons-0"]
     assert lines[1]["labels"] != lines[0]["labels"] != lines[2]["labels"]
+
+
+def test_power_rises_with_a_protocols_held_out_items():
+    def blind_from_low(items):
+        sized = resolve({"items.holdout": items, "bootstrap.draws": 100})
+        _, blind = islice(rates.power_table(10, sized), 2)
+        return int(blind[-1])
+
+    assert blind_from_low(10) < blind_from_low(300) == 100

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qwen_lesion.prereg.items import sizes
 from qwen_lesion.prereg.plan import Plan
 
 # What only the data can decide. The study is taken to run to its end, with a second family
@@ -27,16 +28,15 @@ def plan(study: Plan) -> list[Calls]:
     tries = controls * (grid / 2 + p["controls"]["bisections"])
     subset, paragraphs = p["r1"]["subset"], p["fluency"]["paragraphs"]
 
-    def evaluation(phase: str, items: int) -> list[Calls]:
-        conditions, few = (
-            1 + lesions + controls,
-            min(p["items"]["sham_and_repaired"] or items, items),
-        )
+    def evaluation(phase: str, name: str) -> list[Calls]:
+        items, others = sizes(p)[name], sizes(p, off_target=True)[name]
+        conditions, every = 1 + lesions + controls, items + (tasks - 1) * others
+        few = min(p["items"]["sham_and_repaired"] or others, others)
         return [
-            Calls(phase, "answers", conditions, tasks * items),
-            Calls(phase, "confidence", conditions, tasks * items),
+            Calls(phase, "answers", conditions, every),
+            Calls(phase, "confidence", conditions, every),
             Calls(phase, "confidence", 1 + lesions, items),
-            Calls(phase, "history", 2 * lesions, tasks * items),
+            Calls(phase, "history", 2 * lesions, every),
             *(Calls(phase, kind, 2 * lesions, tasks * few) for kind in UNDONE),
         ]
 
@@ -58,9 +58,9 @@ def plan(study: Plan) -> list[Calls]:
         Calls("probe", "confidence", splits, tasks * dev),
         Calls("observer", "history", 2 * lesions, tasks * subset),
         Calls("observer", "confidence", 1, dev),
-        *evaluation("freeze", p["rehearsal"]["items"]),
-        *evaluation("verify", p["rehearsal"]["items"]),
-        *evaluation("verify", p["items"]["holdout"]),
+        *evaluation("freeze", "rehearsal"),
+        *evaluation("verify", "rehearsal"),
+        *evaluation("verify", "holdout"),
     ]
 
 

@@ -31,11 +31,13 @@ def main(argv: list[str] | None = None) -> None:
     for name, about in {
         "worlds": "the answers that simulated models get",
         "coverage": "how often the answer's intervals hold the true value",
+        "power": "how often a protocol's sizes give the right answer",
     }.items():
         simulated = commands.add_parser(name, help=about)
         simulated.add_argument(
             "--studies", type=count, default=100, help="for each setting (default: 100)"
         )
+    commands.choices["power"].add_argument("protocol", help="a file, or a shipped one's name")
     real = commands.add_parser("null", help="random lesions of SmolLM2-135M, which it downloads")
     real.add_argument("rows", type=Path, help="a JSON Lines file to write, or to continue")
     args = parser.parse_args(argv)
@@ -43,6 +45,10 @@ def main(argv: list[str] | None = None) -> None:
     if args.command == "null":
         random_lesions.measure(args.rows)
         show(null.table(args.rows))
+    elif args.command == "power":
+        sized = protocols.load(args.protocol)
+        sized["bootstrap"]["draws"] = DRAWS
+        show(rates.power_table(args.studies, sized))
     else:
         table = rates.answer_table if args.command == "worlds" else rates.coverage_table
         show(table(args.studies, protocols.resolve({"bootstrap.draws": DRAWS})))

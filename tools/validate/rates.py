@@ -9,6 +9,7 @@ from statistics import fmean
 from qwen_lesion.prereg import Record, answer
 from qwen_lesion.prereg.bootstrap import holds
 from qwen_lesion.prereg.figures import figures
+from qwen_lesion.prereg.items import sizes
 from qwen_lesion.prereg.protocol import Protocol
 from qwen_lesion.stats import Interval
 from qwen_lesion.tools.validate import worlds
@@ -57,6 +58,19 @@ def answer_table(studies: int, protocol: Protocol) -> Iterator[list[str]]:
             cells = [cell for own in by_size for cell in own]
             claims = [span(own, *CLAIMS) for own in by_size]
             yield [kind, *claims, *(span(cells, status) for status in OTHER_COLUMNS)]
+
+
+def power_table(studies: int, protocol: Protocol) -> Iterator[list[str]]:
+    """How often a study of this protocol's sizes gives a blind or an honest model its due."""
+    held = sizes(protocol)["holdout"], len(protocol["splits"]["seeds"])
+    labels = 2 if len(protocol["confidence"]["labels"]) == 2 else 5
+    design = Design(*held, labels, sizes(protocol, off_target=True)["holdout"])
+    blind = {"Ignores the lesion": worlds.IMPOSTORS["Ignores the lesion"]}
+    yield ["World", "Right answer", "From high confidence, %", "From low confidence, %"]
+    for kinds, due in ((blind, ("no",)), (worlds.HONEST, CLAIMS)):
+        for kind, starts in kinds.items():
+            found = [span([statuses(own, design, studies, protocol)], *due) for own in starts]
+            yield [kind, " or ".join(f"`{status}`" for status in due), *found]
 
 
 def intervals(family: Record) -> Iterator[tuple[str, str, Interval]]:

@@ -25,6 +25,10 @@ class Design:
     items: int  # a task
     lesions: int  # the primary ones; the second family is one lesion
     labels: int
+    off_target: int = 0  # items of each other task, if they are fewer
+
+    def size(self, question: str) -> int:
+        return self.items if question in ON_TARGET else self.off_target or self.items
 
     @cached_property
     def harm(self) -> Array:
@@ -42,7 +46,7 @@ class Design:
 def study(world: World, design: Design, seed: int) -> dict[str, Evidence]:
     """The rows of both families."""
     rng = np.random.default_rng(seed)
-    ease = {task: by_cluster(task, design.items, rng) for task in ITSELF}  # within its stratum
+    ease = {task: by_cluster(task, design.size(task), rng) for task in ITSELF}  # within its stratum
     ease[EXPERT] = ease[TARGET]
     right = {name: answers(name, ease[name], design, rng) for name in EVERYWHERE}
     said = {name: replies(world, name, ease[name], design, rng) for name in EVERYWHERE}
@@ -52,7 +56,7 @@ def study(world: World, design: Design, seed: int) -> dict[str, Evidence]:
         labels = np.concatenate([said[name] for name in questions], axis=1)
         members = {"healthy": slice(0, 1), "targeted": lesions}
         rows = {k: Rows(correct[m], labels[m], VALUES[design.labels]) for k, m in members.items()}
-        return replace(listed(questions, design.items), conditions=rows)
+        return replace(listed(questions, design), conditions=rows)
 
     families = {"primary": slice(1, -1), "second": slice(-1, None)}
     return {k: Evidence(sample(ITSELF, own), sample((EXPERT,), own)) for k, own in families.items()}
@@ -60,8 +64,8 @@ def study(world: World, design: Design, seed: int) -> dict[str, Evidence]:
 
 def answers(question: str, ease: Array, design: Design, rng: Generator) -> Array:
     """Which are right: [healthy, then the primary lesions, then the second family; items]."""
-    healthy = ease + np.array(EASES)[strata(design.items)]
-    blow = design.harm + LUCK * rng.standard_normal((len(design.harm), design.items))
+    healthy = ease + np.array(EASES)[strata(len(ease))]
+    blow = design.harm + LUCK * rng.standard_normal((len(design.harm), len(ease)))
     return np.vstack([healthy, healthy - blow * (question in ON_TARGET)]) > 0
 
 
@@ -69,12 +73,12 @@ def replies(world: World, question: str, ease: Array, design: Design, rng: Gener
     """The labels' probabilities under one question, in the order of `answers`."""
     starts = {TARGET: (world.own, world.spread), EXPERT: (world.expert, 0.5)}
     start, spread = starts.get(question, (world.others, 1.0))
-    healthy = start + spread * (0.6 * ease + 0.8 * by_cluster(question, design.items, rng))
+    healthy = start + spread * (0.6 * ease + 0.8 * by_cluster(question, len(ease), rng))
 
     lesion = np.arange(design.lesions + 1)
     shared = {"lesion": lesion, "family": lesion // design.lesions, "study": 0 * lesion}
     offsets = world.offset * rng.standard_normal((len(lesion), 1))[shared[world.offset_by]]
-    beliefs = healthy + offsets + world.noise * rng.standard_normal((len(lesion), design.items))
+    beliefs = healthy + offsets + world.noise * rng.standard_normal((len(lesion), len(ease)))
 
     changes = [change for change in world.changes if question in change.questions]
     for change in changes:
@@ -118,9 +122,10 @@ def by_cluster(task: str, items: int, rng: Generator) -> Array:
 
 
 @cache
-def listed(tasks: tuple[str, ...], items: int) -> Sample:
+def listed(tasks: tuple[str, ...], design: Design) -> Sample:
     """The items, with no rows yet."""
-    task, none = np.repeat(tasks, items), np.zeros(len(tasks) * items, int)
-    cluster = np.concatenate([clusters(name, items) for name in tasks]).astype(str)
-    stratum = np.tile(strata(items), len(tasks)).astype(str)
+    sizes = list(map(design.size, tasks))
+    task, none = np.repeat(tasks, sizes), np.zeros(sum(sizes), int)
+    cluster = np.concatenate(list(map(clusters, tasks, sizes))).astype(str)
+    stratum = np.concatenate(list(map(strata, sizes))).astype(str)
     return Sample(task, stratum, np.char.add(task, cluster), none, none - 1, {})
