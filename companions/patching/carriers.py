@@ -38,15 +38,18 @@ def heaviest(ids: Array, amounts: Array, count: int = 1) -> tuple[Few, float]:
     return Few(names[top].tolist(), float(shares[top].sum())), float(even[top].sum())
 
 
-def few(ids: Array, amounts: Array) -> Few | None:
+def few(ids: Array, amounts: Array, limit: int = FEW) -> Few | None:
     """The fewest ids that hold most of the amounts, if that is twice their share of the entries.
 
-    The second condition keeps a token from being named only for being common.
+    The second condition keeps a token from being named only for being common. Any that carry the
+    rest in the same way are named too, or a figure "without them" would be carried in its turn.
     """
-    for count in range(1, FEW + 1):
+    for count in range(1, limit + 1):
         found, even = heaviest(ids, amounts, count)
         if found.share >= max(MOST, 2 * even):
-            return found
+            rest = ~np.isin(ids, found.ids)
+            more = few(ids[rest], amounts[rest], limit - count) or Few([], 0)
+            return Few(found.ids + more.ids, found.share + (1 - found.share) * more.share)
     return None
 
 
@@ -78,12 +81,17 @@ def without(s: Samples, metric: Metric, tokens: Few) -> Array:
     return metric.where(others).pooled if others.any() else np.full(metric.above.shape[1:], np.nan)
 
 
+def heavy_tokens(s: Samples, amounts: Array) -> Few:
+    """Those that carry the amounts, or else the one that comes nearest to it."""
+    return few(s["token"], amounts) or heaviest(s["token"], amounts)[0]
+
+
 def followed(s: Samples, site: int) -> tuple[Few, list[Array]]:
-    """A mean patch's heaviest token, and retained [m]: pooled, median and without that token."""
+    """A mean patch's heaviest tokens, and retained [m]: pooled, median and without them."""
     whole = summary.retained(s, "mean")
     kept = Metric(whole.above[:, site], whole.below[:, site])
-    token, _ = heaviest(s["token"], kept.below[:, 0])
-    return token, [kept.pooled, kept.median, without(s, kept, token)]
+    tokens = heavy_tokens(s, kept.below[:, 0])
+    return tokens, [kept.pooled, kept.median, without(s, kept, tokens)]
 
 
 def dimensions(folder: Path, s: Samples) -> dict[str, dict[str, Array]]:

@@ -100,14 +100,15 @@ def followed(s: Samples) -> Figure:
     """A step that only the pooled line takes belongs to a few heavy samples."""
     figure, panels = style.panels(1, len(s.landmarks), 3.7, sharey=True)
     for axes, depth, site in zip(panels, summary.DEPTHS, s.landmarks, strict=True):
-        token, curves = carriers.followed(s, site)
-        labels = ("pooled", "median", f"without {texts.word(s, token.ids[0])}")
+        tokens, curves = carriers.followed(s, site)
+        labels = ("pooled", "median", f"without {texts.words(s, tokens)}")
         for index, (label, curve) in enumerate(zip(labels, curves, strict=True)):
             line(axes, np.arange(site, len(curve)), curve[site:], index, label)
         axes.set(title=f"patch at depth {depth}", xlabel="measured site")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.axhline(0, **style.GUIDE)
         axes.legend()
+    panels[0].set_ylabel("retained")
     return titled(figure, s, f"{RETAINED.label}, under mean")
 
 
@@ -202,7 +203,7 @@ def noise(s: Samples) -> Figures:
     ):
         for index, (label, conditions) in enumerate(sums.items()):
             by_depth(axes, s, metric(s, *conditions), index, label)
-        axes.set_title(title)
+        axes.set_ylabel(title)
     style.legend(figure)
     return found | {"decomposition": titled(figure, s, f"resampling and its parts ({BANDS})")}
 
@@ -223,7 +224,7 @@ def steering(whole: Samples) -> Figures:
                 line(axes, s.depth[1:], curve.pooled[1:], index, f"×{scale:g}")
                 colour = axes.lines[-1].get_color()
                 axes.plot(s.depth[1:], curve.median[1:], color=colour, linestyle=":", linewidth=1)
-                axes.set(title=title, xlabel=DEPTH)
+                axes.set(xlabel=DEPTH, ylabel=title)
         panels[0].axhline(1, **style.GUIDE)
         logarithmic(panels[2])
         style.legend(figure)

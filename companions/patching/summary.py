@@ -173,6 +173,8 @@ def top_three(s: Samples) -> tuple[float, list[tuple[int, int]]]:
 def band(s: Samples, curve: Metric) -> Array:
     """[(pooled, low, high), p], from redrawing whole documents."""
     doc, chance = s["doc"], np.random.RandomState(0)
-    weights = stats.resample(np.zeros(len(doc)), DRAWS, chance, clusters=doc)[:, 1:].T
-    draws = stats.ratio(weights @ curve.above, weights @ curve.below)  # [draws, p]
-    return np.vstack([curve.pooled, np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)])
+    weights = stats.resample(np.zeros(len(doc)), DRAWS, chance, clusters=doc)
+    by_site = stats.ratio(curve.above.T @ weights, curve.below.T @ weights)  # [p, 1 + draws]
+    intervals = (stats.interval(values, LEVEL, max_undefined=0) for values in by_site)
+    rows = [(i["estimate"], i["low"], i["high"]) if i else (None,) * 3 for i in intervals]
+    return np.array(rows, float).T

@@ -103,15 +103,17 @@ def heading(s: Samples) -> list[doc.Block]:
     ]
 
 
-def word(s: Samples, token: int) -> str:
-    return json.dumps(s.words[token], ensure_ascii=False) if token in s.words else f"token {token}"
+def words(s: Samples, found: Few) -> str:
+    return ", ".join(
+        json.dumps(s.words[token], ensure_ascii=False) if token in s.words else f"token {token}"
+        for token in found.ids
+    )
 
 
 def tokens(s: Samples, found: Few, of: str = "") -> str:
     """Such as: 82% in 6 samples of " the"."""
-    names = (word(s, token) for token in found.ids)
     count = np.isin(s["token"], found.ids).sum()
-    return f"{found.share:.0%}{of} in {count} sample{'s' * int(count > 1)} of {', '.join(names)}"
+    return f"{found.share:.0%}{of} in {count} sample{'s' * int(count > 1)} of {words(s, found)}"
 
 
 def dimensions(found: Few, of: str = "") -> str:
@@ -157,13 +159,13 @@ def warnings(s: Samples) -> list[str]:
 
 
 def weights(s: Samples) -> list[doc.Block]:
-    """The heaviest token and dimension at every site, whether or not they cross the threshold."""
+    """The heaviest tokens and dimension at every site, whether or not they cross the threshold."""
     kept, injected = summary.retained(s, "mean").final, s.injected("mean")[:, :, 0]
     squares, rows = s.dimensions.get("mean"), []
     for site in range(1, s.blocks + 1):
-        token, _ = carriers.heaviest(s["token"], injected[:, site])
-        row = {"site": str(site), "‖u‖² by token": tokens(s, token)}
-        row["retained without it"] = number(carriers.without(s, kept, token)[site])
+        heavy = carriers.heavy_tokens(s, injected[:, site])
+        row = {"site": str(site), "‖u‖² by token": tokens(s, heavy)}
+        row["retained without it"] = number(carriers.without(s, kept, heavy)[site])
         if squares:
             row["‖u‖² by dimension"] = largest_dimension(squares["patch"][site])
             row["final ‖Δ‖², saved samples"] = largest_dimension(squares["final"][site])
@@ -182,7 +184,7 @@ def followed(s: Samples) -> list[doc.Block]:
             row[f"patch at depth {depth}"] = " / ".join(map(number, values))
     return [
         doc.Heading("Retained under mean, at each later site", 3),
-        doc.Paragraph("Triples are pooled / median / pooled without the heaviest token."),
+        doc.Paragraph("Triples are pooled / median / pooled without the heaviest tokens."),
         table(rows[s.landmarks[0] :]),
     ]
 

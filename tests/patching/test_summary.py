@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from qwen_lesion.companions.patching import carriers, plots, summary, texts
+from qwen_lesion.companions.patching import analysis, carriers, plots, summary, texts
 from qwen_lesion.companions.patching.carriers import Few
 from qwen_lesion.companions.patching.summary import Metric, Samples
 from qwen_lesion.report import style
@@ -61,6 +61,20 @@ def test_a_token_is_named_for_its_weight_and_not_for_being_common():
     assert carriers.few(tokens, np.zeros(20)) is None
 
 
+def test_a_token_that_carries_the_rest_is_named_with_the_first():
+    """As in SmolLM2-135M, where the figure without " " was still that of " the"."""
+    tokens, amounts = np.arange(20), np.array([60, 22, *[1] * 18])
+    found = carriers.few(tokens, amounts)
+    assert found.ids == [0, 1] and found.share == pytest.approx(0.82)
+    assert carriers.few(tokens, 3.0**tokens).ids == [19, 18, 17]
+
+    sq = np.tile(amounts[:, None, None, None], (1, 1, 2, 2))
+    proj = np.where(tokens < 2, 0, 0.25)[:, None, None, None] * sq
+    s = Samples("", {"token": tokens, "ablations": np.array(["mean"]), "sq": sq, "proj": proj})
+    named, (pooled, _, without) = carriers.followed(s, 1)
+    assert (named.ids, pooled[1], without[1]) == ([0, 1], pytest.approx(0.045), 0.25)
+
+
 def test_a_band_redraws_whole_documents():
     chance = np.random.default_rng(1)
     doc = chance.integers(30, size=200) * 3
@@ -74,6 +88,23 @@ def test_a_band_redraws_whole_documents():
     assert_allclose(
         summary.band(Samples("", {"doc": doc}), Metric.of(values, below[:, None])), expected
     )
+
+
+def test_a_band_is_undefined_where_its_curve_or_a_draw_is():
+    curve = Metric.of(np.array([[NAN, 1, 2], [NAN, 1, 2]]), np.array([[1, 0, 1], [1, 1, 1]]))
+    found = summary.band(Samples("", {"doc": np.arange(2)}), curve)
+    assert_allclose(found.T, [[NAN] * 3, [2, NAN, NAN], [2, 2, 2]])
+
+
+def test_every_curve_names_its_vertical_axis(done):
+    runs = analysis.load(done, [])
+    with style.context():
+        figures = [plots.cross_size(runs[""]), plots.followed(*runs[""])]
+        figures += (plots.noise(*runs["_noise"]) | plots.steering(*runs["_steer"])).values()
+    curves = [axes for figure in figures for axes in figure.axes if axes.lines]
+    assert curves
+    for axes in curves:
+        assert any(each.get_ylabel() for each in axes.get_shared_y_axes().get_siblings(axes))
 
 
 def test_a_logarithmic_axis_is_labelled_with_plain_numbers():
