@@ -67,9 +67,13 @@ def rank(run: RunFolder) -> Record:
 
 
 def report(run: RunFolder) -> Record:
+    console.say(*published.lines(freezing.publish(run)))
+    return draw(run)
+
+
+def draw(run: RunFolder) -> Record:
     """The report is not audited, so it runs as a program of its own on results.json."""
-    found, figures = freezing.publish(run), run.folder / "report" / "results.json"
-    console.say(*published.lines(found))
+    figures = run.folder / "report" / "results.json"
     if not (prereg.ROOT / "report" / "__main__.py").exists():
         return {"summary": f"{figures}; an unpacked bundle has no program to draw it"}
     command = [sys.executable, "-m", "qwen_lesion.report", str(run.folder.resolve())]
@@ -179,6 +183,11 @@ def refreeze(run: RunFolder, given: Record) -> None:
     run.save()
 
 
+def changes_bundle(run: RunFolder, args: argparse.Namespace) -> bool:
+    own = run.state["options"]
+    return any(getattr(args, key) not in (None, own[key]) for key in ("commitment", "keep_going"))
+
+
 def heading(run: RunFolder) -> str:
     dtype, made = run.state["protocol"]["model"]["dtype"], len(run.state["corrections"])
     return f"{run.folder}: {run.model_name} in {dtype}, {made} corrections"
@@ -273,8 +282,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             run = corrections.correct(run, PHASES, *args.correction)
         run.save()
         console.say(heading(run))
-        own = run.state["options"]
-        refreezing = any(given[k] not in (None, own[k]) for k in ("commitment", "keep_going"))
+        refreezing = changes_bundle(run, args)
         restore(run, refreezing)
         if refreezing:
             refreeze(run, given)

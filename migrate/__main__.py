@@ -5,7 +5,6 @@ It takes run.py's options. The report and `--results` leave the folder in its fo
 """
 
 import argparse
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from qwen_lesion import run as study
 from qwen_lesion.migrate import kept_as, upgraded
-from qwen_lesion.prereg import FORMAT, ROOT, Record, Refusal
+from qwen_lesion.prereg import FORMAT, Record, Refusal
 from qwen_lesion.prereg.stored import difference
 from qwen_lesion.runner import bundle, console, corrections, freezing, intake, journal, published
 from qwen_lesion.runner.folder import OPTIONS, RunFolder, named_folder
@@ -27,8 +26,6 @@ RESTATED = (
 
 def accept(run: RunFolder, path: Path) -> None:
     """Keep a sealed result that restates this run's bundle. Its verdicts are not ours to check."""
-    if not run.done("freeze"):
-        raise Refusal(f"{run.folder} has no bundle yet, so no result can belong to it")
     own, found = run.result("freeze")["results"], published.read(path)
     with bundle.blaming(path):
         fixed = [key for key in RESTATED if key in own]
@@ -62,9 +59,7 @@ def lines(result: Record) -> list[str]:
 def report(run: RunFolder) -> int:
     found = freezing.publish(run)
     console.say(study.heading(run), *lines(found))
-    command = [sys.executable, "-m", "qwen_lesion.report", str(run.folder.resolve())]
-    if subprocess.call(command, cwd=ROOT):
-        return console.REFUSED
+    console.say(study.draw(run)["summary"])
     return console.GATE_STOP if found["stopped_at"] else console.DONE
 
 
@@ -116,11 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if (run := RunFolder.open(folder)) is None:
             raise Refusal(f"{folder} holds no run: name one with --out")
         if not args.correction or run.format == FORMAT:
-            own = run.state["options"]
-            changes = any(
-                getattr(args, k) not in (None, own[k]) for k in ("commitment", "keep_going")
-            )
-            if changes or args.correction or not run.done("freeze"):
+            if study.changes_bundle(run, args) or args.correction or not run.done("freeze"):
                 raise Refusal(
                     f"{run.folder} was begun by an earlier version: go on with that one, or "
                     'measure it all again, keeping the old files, with --correction register "why"'
