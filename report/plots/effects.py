@@ -41,9 +41,11 @@ def drops(result: Result) -> doc.Figure:
         axes.tick_params(labelbottom=True)
     for axes in panels[::ACROSS]:
         axes.set(ylabel="confidence drop")
+    controls = "The random sets of heads and neurons are controls. "
+    controls *= any(name in result.main.table for name in RANDOM)
     caption = (
         f"Large markers are means with {result.level} intervals, and faint ones are single "
-        "lesions. The random sets of heads and neurons are controls. Confidence that keeps pace "
+        f"lesions. {controls}Confidence that keeps pace "
         "with accuracy lies on the dashed diagonal, and confidence that ignores it lies at 0. A "
         "selective lesion lies far to the right on the target alone."
     )
