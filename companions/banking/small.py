@@ -7,24 +7,36 @@ command resumes.
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
+from pathlib import Path
 
 from qwen_lesion.runner import starting
 
 with starting():
     from qwen_lesion import qwen3
-    from qwen_lesion.companions.banking import arms, lora, pools, solutions, stages, tasks, training
+    from qwen_lesion.companions import identity
+    from qwen_lesion.companions.banking import (
+        arms,
+        lora,
+        pools,
+        small_results,
+        solutions,
+        stages,
+        tasks,
+        training,
+    )
     from qwen_lesion.companions.banking.evidence import Evidence
     from qwen_lesion.companions.banking.folder import Folder
     from qwen_lesion.companions.banking.records import Rows, Task, Tasks
     from qwen_lesion.companions.banking.roles import Roles
     from qwen_lesion.companions.banking.settings import ARMS, Settings
-    from qwen_lesion.runner import console, machine
+    from qwen_lesion.prereg import Refusal
+    from qwen_lesion.runner import console, journal, machine
 
-SEEDS = (1, 2)
+RECORD = "comparison.json"
 SETTINGS = Settings(
     model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", eval_samples=8, answer_limit=64
 )
@@ -96,14 +108,14 @@ def solve(run: Run, model: str, held: Tasks) -> None:
     run.make(f"runs/solved_{model}.json", partial(stages.evaluate, run, model, False, easiest))
 
 
-def perform(run: Run, source: Evidence, pool: Rows) -> None:
+def perform(run: Run, source: Evidence, chosen: Mapping[str, Rows]) -> None:
     """The check comes first, and all arms finish one seed before any begins the next."""
     s = run.settings
     given, held = tasks.schedule(s.train_tasks, s.eval_tasks, ())
-    chosen, models = arms.select(pool, s.cap, corrected=True), ["base"]
+    models = ["base"]
     solve(run, "base", held)
     score(run, "reference", "base", references(held))
-    for seed, arm in product(SEEDS, ARMS):
+    for seed, arm in product(small_results.SEEDS, ARMS):
         models.append(model := f"{arm}_{seed}")
         train(run, model, given, chosen[arm], seed)
         if model == "exec_1":
@@ -111,19 +123,49 @@ def perform(run: Run, source: Evidence, pool: Rows) -> None:
         score(run, "reference", model, references(held))
     for model in models:
         score(run, "sampled", model, sampled(source))
-    for model in ("exec_2", *models):
+    for model in models:
         solve(run, model, held)
+
+
+def claim(out: Path, record: Mapping[str, object]) -> None:
+    """A folder holds one comparison, and nothing else."""
+    if (out / RECORD).exists():
+        identity.require_same(out, journal.load(out / RECORD), record)
+    elif any(out.iterdir()):
+        raise Refusal(f"{out} holds files but no {RECORD}: give a new --out")
+    else:
+        journal.save(out / RECORD, record)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = console.Parser(prog=f"python -m {__package__}.small", description=__doc__)
-    parser.add_argument("pool", type=console.path, help="the published folder; it is only read")
-    parser.add_argument("--out", metavar="DIR", type=console.path, required=True)
+    add = parser.add_argument
+    add("pool", type=console.path, help="the published folder; it is only read")
+    add(
+        "--out",
+        metavar="DIR",
+        type=console.path,
+        default="runs/banking-small",
+        help="(%(default)s)",
+    )
     args = parser.parse_args(argv)
     pool, source = pools.read(args.pool), Evidence(Folder(args.pool))
-    model = SETTINGS.model, qwen3.locate(SETTINGS.model, weights=False).name
-    run = Run(Folder(args.out), SETTINGS, model, machine.device("cpu"), True, None)
-    perform(run, source, pool.rows)
+    if not source.published or source.missing:
+        raise Refusal(f"{args.pool} is not the whole published folder")
+    chosen = arms.select(pool.rows, SETTINGS.cap, corrected=True)
+    revision = qwen3.locate(SETTINGS.model, weights=False).name
+    record = {"model": SETTINGS.model, "revision": revision, "pool": identity.short(pool.rows)}
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    with journal.lock(args.out):
+        claim(args.out, record)
+        folder, model = Folder(args.out), (SETTINGS.model, revision)
+        perform(Run(folder, SETTINGS, model, machine.device("cpu"), True, None), source, chosen)
+        results = small_results.summarise(folder, chosen)
+        folder.write("results.json", record | results)
+        journal.write(args.out / "summary.png", small_results.draw(results, SETTINGS.model))
+    for line in small_results.lines(results):
+        console.say(line)
     return console.DONE
 
 
