@@ -1,7 +1,9 @@
 """The published file formats, and long passes that resume."""
 
+import ctypes
 import io
 import pickle
+import platform
 import time
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
@@ -58,6 +60,10 @@ def fold(path: Path, jobs: Sequence[T], state: Any, add: Callable[[Any, T], None
     def work(job: T) -> bool:
         add(progress["state"], job)
         progress["done"] += 1
+        if platform.libc_ver()[0] == "glibc":
+            # Each job leaves small tensors between the large ones that it frees. glibc would keep
+            # those gaps, unused, which made the heap grow by tens of megabytes a sample.
+            ctypes.CDLL(None).malloc_trim(0)
         return True
 
     due, left = time.monotonic() + SAVE_SECONDS, jobs[progress["done"] :]
