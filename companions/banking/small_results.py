@@ -1,6 +1,6 @@
 """What a finished comparison on a small model shows, as numbers and a figure. It needs no model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -15,19 +15,20 @@ from qwen_lesion.companions.banking.settings import ARMS
 from qwen_lesion.report import style
 from qwen_lesion.stats import Array
 
+Records = Sequence[Mapping[str, Any]]  # of one model, for each task
 SEEDS = (1, 2)
 ROWS = ("exec", "conf_strat", "conf_global", "base")  # of the figure
 PAIRS = (*comparisons.PAIRS, *((model, "rand") for model in ROWS))
 PANELS = {
-    "reference_loss": ("Loss on a correct solution", "nats a token; lower is better"),
-    "wrong_loss": ("Loss on another task's solution", "nats a token"),
-    "preference": ("Preference for the correct one", "nats; higher is better"),
+    "reference_loss": ("Loss on a correct solution", "nats a token (lower is better)"),
+    "wrong_loss": ("Loss on a wrong solution", "nats a token"),
+    "gain_from_examples": ("Gain from the right examples", "nats (higher is better)"),
 }
 
 
 class Measure(NamedTuple):
     kind: str  # of the files that it reads
-    value: Callable[[Mapping[str, Any]], float]  # of one model on one task
+    value: Callable[[Records], list[float]]  # for each task
 
 
 class Estimate(TypedDict):
@@ -46,13 +47,26 @@ class Results(TypedDict):
     measures: dict[str, Estimates]
 
 
+def gains(records: Records) -> list[float]:
+    """How much likelier each solution is after its own task than after the previous one.
+
+    Both terms are of one solution, so its length and style cancel in every draw of a bootstrap.
+    """
+    by_depth = [[r for r in records if len(r["steps"]) == depth] for depth in (1, 2, 3)]
+    return [own[i - 1]["losses"][1] - r["losses"][0] for own in by_depth for i, r in enumerate(own)]
+
+
 MEASURES = {
-    "samples_passing": Measure("solved", lambda r: r["cov_full"] / r["K"]),
-    "greedy_passing": Measure("solved", lambda r: r["greedy_full"]),
-    "reference_loss": Measure("reference", lambda r: r["losses"][0] / r["tokens"][0]),
-    "wrong_loss": Measure("reference", lambda r: r["losses"][1] / r["tokens"][1]),
-    "preference": Measure("reference", lambda r: r["losses"][1] - r["losses"][0]),
-    "sampled_loss": Measure("sampled", lambda r: sum(r["losses"]) / sum(r["tokens"])),
+    "samples_passing": Measure("solved", lambda rs: [r["cov_full"] / r["K"] for r in rs]),
+    "greedy_passing": Measure("solved", lambda rs: [r["greedy_full"] for r in rs]),
+    "reference_loss": Measure(
+        "reference", lambda rs: [r["losses"][0] / r["tokens"][0] for r in rs]
+    ),
+    "wrong_loss": Measure("reference", lambda rs: [r["losses"][1] / r["tokens"][1] for r in rs]),
+    "gain_from_examples": Measure("reference", gains),
+    "sampled_loss": Measure(
+        "sampled", lambda rs: [sum(r["losses"]) / sum(r["tokens"]) for r in rs]
+    ),
 }
 
 
@@ -68,7 +82,7 @@ def estimates(folder: Folder, measure: Measure) -> Estimates:
 
     def values(*models: str) -> Array:
         files = (folder.read(f"runs/{measure.kind}_{model}.json") for model in models)
-        return np.array([list(map(measure.value, file["records"])) for file in files], float)
+        return np.array([measure.value(file["records"]) for file in files], float)
 
     found = {"base": values("base")} | {a: values(*(f"{a}_{s}" for s in SEEDS)) for a in ARMS}
     found |= {f"{a}_vs_{b}": found[a] - found[b] for a, b in PAIRS}
@@ -114,7 +128,7 @@ def against_random(axes: Axes, found: Estimates) -> None:
         below = [row + 0.2] * len(own["seeds"])
         axes.plot(own["seeds"], below, "^", color=style.ORANGE, markersize=4, label="one seed")
     axes.axvline(0, **style.GUIDE, label="trained on a random pick (rand)")
-    axes.locator_params(axis="x", nbins=5)
+    axes.locator_params(axis="x", nbins=3)
 
 
 def draw(results: Results, model: str) -> bytes:
@@ -131,6 +145,8 @@ def draw(results: Results, model: str) -> bytes:
             axes.set_xlabel(unit)
         panels[0].set_yticks(range(len(ROWS)), list(map(label, ROWS)))
         panels[0].set_ylim(len(ROWS) - 0.5, -0.5)
-        figure.suptitle(f"{model.rpartition('/')[2]} on unseen tasks, against the random arm")
+        figure.suptitle(
+            f"{model.rpartition('/')[2]} on unseen tasks: the difference from the random arm"
+        )
         style.legend(figure)
         return style.png(figure)

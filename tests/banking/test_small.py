@@ -112,6 +112,15 @@ def test_an_interval_is_paired_and_counts_a_repeated_function_once(tmp_path):
     assert thrice["conf_strat_vs_rand"]["ci"] == pytest.approx(found["ci"])
 
 
+def test_a_liking_for_some_solutions_cancels_in_the_gain_from_the_right_examples():
+    scored = small.references(tasks.schedule([], [6, 4], ())[1])
+    records = [
+        {"steps": task["target_ops"], "losses": [len(right) - 2, len(wrong)]}
+        for task, (right, wrong) in scored
+    ]
+    assert small_results.gains(records) == [2] * 10
+
+
 @needs_sandbox
 def test_a_whole_comparison_runs_resumes_and_guards_its_folder(
     published, model_folder, tmp_path, monkeypatch
