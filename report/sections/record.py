@@ -132,7 +132,7 @@ def provenance(result: Result) -> Iterator[doc.Block]:
 def development_devices(execution: Record) -> list[list[doc.Text]]:
     phases, devices = defaultdict(list), execution.get("measured_on", {})
     for phase, own in devices.items():
-        phases[f"{machine(own)}; arithmetic {own['bits'][:12]}"].append(phase)
+        phases[f"{machine(own)}; rounding digest {own['bits'][:12]}"].append(phase)
     if len(phases) < 2:
         return [["Development ran on", machine(execution["registered_on"])]]
     return [[f"Development ran on, for {', '.join(own)}", name] for name, own in phases.items()]
