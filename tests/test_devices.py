@@ -14,6 +14,7 @@ from qwen_lesion.prereg import protocol
 from qwen_lesion.runner import bundle, journal, machine, ranking, saving
 from qwen_lesion.runner.folder import AFTER_DEV, RunFolder
 from tests import studies, tiny
+from tests.report import pages
 from tests.studies import copy_of, frozen, refused, research, score, verifier
 
 DEV = [phase for phase in run.PHASES if phase not in AFTER_DEV]
@@ -79,6 +80,12 @@ def test_each_phase_reads_the_rows_of_its_own_device_and_the_result_names_it(tra
     report = travelled / "report"
     assert studies.check(travelled, report / "results.json", report / "revealed.tar").status == 0
     assert len(lab.open_run(travelled).dev["facts"].items) == studies.LITTLE["items.dev"]
+
+
+def test_the_report_lists_the_devices_in_the_order_of_their_phases(travelled):
+    page = pages.text(published(travelled / "report"))
+    places = [page.index(f"| no. {number};") for number in range(1, len(DEV) + 2)]
+    assert places == sorted(places)
 
 
 def test_healthy_rows_of_another_device_would_have_failed_l2(travelled):

@@ -9,6 +9,7 @@ from qwen_lesion.prereg import Record
 from qwen_lesion.report import document as doc
 from qwen_lesion.report import words
 from qwen_lesion.report.result import Result
+from qwen_lesion.run import PHASES
 
 ALWAYS = [
     "Confidence is read from the labels of one fixed question. The study measures this "
@@ -131,7 +132,8 @@ def provenance(result: Result) -> Iterator[doc.Block]:
 
 def development_devices(execution: Record) -> list[list[doc.Text]]:
     phases, devices = defaultdict(list), execution.get("measured_on", {})
-    for phase, own in devices.items():
+    for phase in filter(devices.__contains__, PHASES):  # a stored record's keys are alphabetical
+        own = devices[phase]
         phases[f"{machine(own)}; rounding digest {own['bits'][:12]}"].append(phase)
     if len(phases) < 2:
         return [["Development ran on", machine(execution["registered_on"])]]
