@@ -176,18 +176,15 @@ def test_scoring_goes_on_elsewhere_with_none_of_the_first_devices_rows(travelled
         assert refused(score(place), "other numbers")
 
 
-def test_two_protocols_share_the_rows_that_they_have_in_common(little, tmp_path):
+@pytest.mark.parametrize(("before", "phase"), [("register", "pilot"), ("rank", "l1")])
+def test_two_protocols_share_the_rows_that_they_have_in_common(little, tmp_path, before, phase):
     changed = studies.LITTLE | {
         "confidence.question": protocol.registered()["confidence"]["question"][:-1]
     }
-    rules = tiny.protocol_file(tmp_path / "other.toml", changed)
-    assert (
-        research("--protocol", rules, "--out", tmp_path / "run", "--phase", "register").status == 0
-    )
-    (tmp_path / "run" / "pilot").mkdir()
-    shutil.copy(little / "pilot" / "rows.jsonl", tmp_path / "run" / "pilot")
+    rules, folder = tiny.protocol_file(tmp_path / "other.toml", changed), tmp_path / "run"
+    assert research("--protocol", rules, "--out", folder, "--phase", before).status == 0
+    (folder / phase).mkdir()
+    shutil.copy(little / phase / "rows.jsonl", folder / phase)
     with mock.patch.object(machine.Loaded, "measure", side_effect=AssertionError):
-        assert research("--out", tmp_path / "run", "--phase", "pilot").status == 0
-    assert RunFolder.open(tmp_path / "run").result("pilot") == RunFolder.open(little).result(
-        "pilot"
-    )
+        assert research("--out", folder, "--phase", phase).status == 0
+    assert RunFolder.open(folder).result(phase) == RunFolder.open(little).result(phase)
