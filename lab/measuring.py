@@ -155,13 +155,18 @@ class Bench:
         self.sums[name] = lesion.Sums(**{part: value.cpu() for part, value in vars(sums).items()})
         return self.sums[name]
 
+    def activations(self, ids: Sequence[int], start: int = 0) -> Tensor:
+        """The healthy model's, from token `start` on: [tokens, *site table]."""
+        model = self.reader.model
+        sites = lesion.activations(Cache(model, 1, len(ids)), [Span(0, 0, ids)])
+        tokens = torch.cat([site[start : len(ids)] for site in sites], dim=1)
+        return tokens.view(len(tokens), model.config.layers, -1).float().cpu()
+
     def last_activations(self, question: str, frame: Frame) -> Tensor:
         """The healthy model's, at the prompt's last token: [*site table]."""
         prefix, [rest] = self.reader.chat.prompts(frame, [question])
-        ids, model = [*prefix, *rest], self.reader.model
-        sites = lesion.activations(Cache(model, 1, len(ids)), [Span(0, 0, ids)])
-        last = torch.cat([site[len(ids) - 1] for site in sites])
-        return last.view(model.config.layers, -1).float().cpu()
+        ids = [*prefix, *rest]
+        return self.activations(ids, len(ids) - 1)[0]
 
 
 def rating(way: Readout, cut: Cut | None) -> Measurement:

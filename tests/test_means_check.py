@@ -16,7 +16,7 @@ def run(finished):
 
 @pytest.fixture(scope="module")
 def text(run):
-    return means_check.activations(run.model.reader, fixtures.paragraphs()[-1])
+    return run.model.bench.activations(run.model.reader.chat.passage(fixtures.paragraphs()[-1]))
 
 
 def test_a_paragraphs_activations_are_those_of_transformers(run, text):

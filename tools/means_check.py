@@ -9,25 +9,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from qwen_lesion import fixtures, lab, lesion
 from qwen_lesion.lab.studies import Recorded
 from qwen_lesion.prereg import Refusal
-from qwen_lesion.qwen3 import Cache, Span
-from qwen_lesion.readout import Reader
 from qwen_lesion.runner import console
 
 HUGE = 100  # an activation, where most are below 1
-
-
-def activations(reader: Reader, paragraph: str) -> Tensor:
-    """[tokens, *site table]."""
-    ids, model = reader.chat.passage(paragraph), reader.model
-    sites = lesion.activations(Cache(model, 1, len(ids)), [Span(0, 0, ids)])
-    tokens = torch.cat([site[: len(ids)].float().cpu() for site in sites], dim=1)
-    return tokens.view(len(ids), model.config.layers, -1)
 
 
 def variants(cut: lab.Cut, text: Tensor) -> dict[str, lab.Cut]:
@@ -51,7 +40,7 @@ def compare(study: Recorded, neurons: int) -> lab.Table:
     target = study.dev[study.target]
     healthy = sum(bench.right(target, None))
     rows: list[list[str | float]] = []
-    for name, own in variants(cut, activations(bench.reader, last)).items():
+    for name, own in variants(cut, bench.activations(bench.reader.chat.passage(last))).items():
         drop = (healthy - sum(bench.right(target, own))) / len(target.items)
         rows.append([name, len(own.components), drop, bench.perplexity_ratio(own)])
     return lab.Table(["lesion", "neurons", "target_drop", "perplexity_ratio"], rows)
