@@ -145,6 +145,17 @@ def test_parity_passes_on_a_right_model_and_fails_on_a_wrong_one(model_folder, m
     assert "do NOT agree" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_parity_checks_in_float32_a_model_that_does_not_fit_in_float32(tmp_path, monkeypatch, tied):
+    shape = {"num_hidden_layers": 8, "tie_word_embeddings": tied}
+    folder = tiny.byte_tokenizer(tiny.checkpoint(tmp_path, dtype=torch.bfloat16, **shape))
+    stored = (folder / "model.safetensors").stat().st_size  # half of the size in float32
+    weights = reference.load(folder, room=stored).parameters()
+    assert 0 < sum(weight.nbytes for weight in weights if not weight.is_meta) <= stored
+    monkeypatch.setattr(parity.machine, "memory", lambda on: 3 * stored)
+    assert parity.main([str(folder), "--device", "cpu"]) == 0
+
+
 @pytest.mark.slow
 def test_two_layers_of_the_8b_shape_match_transformers(tmp_path, device):
     shape = {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 151936, "head_dim": 128}

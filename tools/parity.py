@@ -94,7 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     conditions = {"healthy": None, "lesioned": cut}
     found = {n: [model.logits(ids, k)[0].cpu() for ids in samples] for n, k in conditions.items()}
     del model
-    theirs, errors = reference.load(folder, on, dtype), []
+    # An 8B model has 33 GB of weights in float32.
+    theirs, errors = reference.load(folder, on, dtype, room=machine.memory(on) // 3), []
     for name, lesion in conditions.items():
         with reference.lesioned(theirs, lesion):
             expected = torch.cat([theirs(ids.to(on)).logits[0].cpu() for ids in samples]).float()

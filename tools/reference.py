@@ -22,10 +22,18 @@ Edits = dict[tuple[int, str], tuple[Tensor, Tensor]]  # columns and values, by l
 
 
 def load(
-    folder: Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+    folder: Path,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype = torch.float32,
+    room: int | None = None,
 ) -> Any:
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    return model.to(device).requires_grad_(False)
+    """With `room`, only so many bytes of weights are kept. The rest are read at every use."""
+    read: Any = partial(transformers.AutoModelForCausalLM.from_pretrained, folder, dtype=dtype)
+    if room is None:
+        return read().to(device).requires_grad_(False)
+    on = torch.device(device)
+    place = "cpu" if on.type == "cpu" else on.index or 0
+    return read(device_map="auto", max_memory={place: room}).requires_grad_(False)
 
 
 def logits(folder: Path, ids: Tensor, lesion: Lesion | None = None, **options: Any) -> Tensor:
