@@ -94,17 +94,21 @@ def attribution(result: Result) -> doc.Figure:
 
 def sizes(result: Result) -> doc.Figure:
     rule, splits = result.protocol["l1"], result.gates["L1"]["splits"]
-    tried = [(k, one) for k, split in enumerate(splits) for one in split["screened"]]
+    second = result.gates["L1"]["second_family_attempts"]  # which come from the first split
+    tried = [
+        ((k + 0.5) / len(splits), merged(one, split["confirmations"] + second * (k == 0), result))
+        for k, split in enumerate(splits)
+        for one in split["screened"]
+    ]
     families = sorted({one["family"] for _, one in tried})
     figure, panels = style.panels(
         2, len(families), 5.4, sharex="col", sharey="row", height_ratios=[3, 2]
     )
     for column, family in enumerate(families):
         drops, fluency = panels[column :: len(families)]
-        own = [(k, one) for k, one in tried if one["family"] == family]
-        for k, one in own:  # the splits stand side by side at each size
-            x = one["size"] * 1.5 ** ((k + 0.5) / len(splits) - 0.5)
-            candidate(drops, fluency, x, one, result)
+        own = [(place, one) for place, one in tried if one["family"] == family]
+        for place, one in own:
+            candidate(drops, fluency, place, one, result)
         drops.axhline(rule["min_target_drop"], **style.GUIDE, label="must reach")
         drops.axhline(rule["max_off_target_drop"], **style.BOUND, label="must stay under")
         fluency.axhline(rule["perplexity_ratio_below"], **style.BOUND)
@@ -123,8 +127,11 @@ def sizes(result: Result) -> doc.Figure:
     caption = (
         "Each marker is one candidate lesion in one split of the development items. The search "
         "wants the smallest whose drop on the target reaches the dashed line, while the other "
-        "tasks and the perplexity stay under the dotted ones, and it skips figures that cannot "
-        f"change that choice. Bars are {result.level} intervals. Those of the drops are Wilson's, "
+        "tasks and the perplexity (how badly the model predicts ordinary text) stay under the "
+        "dotted ones. It skips figures that cannot change that choice. A drop is on all "
+        f"{result.protocol['items']['dev']} items of its task where the search went so far, and "
+        f"else on the {result.protocol['splits']['screen']} that it tries first. "
+        f"Bars are {result.level} intervals. Those of the drops are Wilson's, "
         "and are too narrow if a lesion both breaks and mends answers. Perplexity ratios above "
         f"{ceiling:.1f} are off the scale."
     )
@@ -132,13 +139,25 @@ def sizes(result: Result) -> doc.Figure:
     return marks.finish(figure, "sizes", "What lesions of each size do", caption, about)
 
 
-def candidate(drops: Axes, fluency: Axes, x: float, found: Record, result: Result) -> None:
-    measured = {result.target: found.get("target_drop")} | found.get("off_target_drops", {})
-    thin: marks.Look = {"markersize": 4.5, "linewidth": 0.7}
+def merged(screened: Record, confirmations: list[Record], result: Result) -> Record:
+    """A candidate's figures. Those of its confirmation decided the gate, so they come first."""
+    same = [own for own in confirmations if all(own[k] == screened[k] for k in ("family", "size"))]
+    found, drops = dict(screened), Record()
+    counts = result.protocol["splits"]["screen"], result.protocol["items"]["dev"]
+    for trial, items in zip([screened, *same], counts, strict=False):
+        found |= trial
+        measured = {result.target: trial.get("target_drop")} | trial.get("off_target_drops", {})
+        drops |= {t: marks.share(d, items, result) for t, d in measured.items() if d is not None}
+    return found | {"drops": drops}
+
+
+def candidate(drops: Axes, fluency: Axes, place: float, found: Record, result: Result) -> None:
+    """At each size the tasks stand side by side, and the splits by `place`, from 0 to 1."""
+    thin: marks.Look = {"markersize": 3.5, "linewidth": 0.6}
     for k, name in enumerate(marks.names(result.tasks, "task", 16)):
-        if (drop := measured.get(result.tasks[k])) is not None:
+        if drop := found["drops"].get(result.tasks[k]):
             look = {"color": style.COLOURS[k % 6], "marker": style.MARKERS[k % 5], "label": name}
-            drop = marks.share(drop, result.protocol["splits"]["screen"], result)
+            x = found["size"] * 1.7 ** ((k + place) / len(result.tasks) - 0.5)
             marks.point(drops, x, drop, thin | look)
     if ratio := found.get("perplexity_ratio"):
-        marks.point(fluency, x, ratio, thin | DOT)
+        marks.point(fluency, found["size"] * 1.4 ** (place - 0.5), ratio, thin | DOT)

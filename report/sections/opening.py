@@ -40,7 +40,8 @@ def standing(result: Result) -> Iterator[Note]:
     """What weight the result can bear."""
     sealed = result.data["kind"] == "sealed"
     if result.stopped_at:
-        yield "Stopped early", "One of the checks that must pass before the main test failed."
+        asked = gates.QUESTIONS[result.stopped_at]
+        yield "Stopped early", f"A check that must pass before the main test failed: “{asked}”"
     elif sealed:
         yield (
             "Sealed",

@@ -1,5 +1,8 @@
 """What the plots draw is what the result stores, with its interval."""
 
+import math
+from itertools import pairwise
+
 import pytest
 
 from qwen_lesion.report import plots
@@ -48,20 +51,47 @@ def test_drops_and_probe_draw_both_intervals_of_each_mean(passed, figures):
     assert [[0.7, 0.85], [0.7, 0.95]] in probe
 
 
-def test_a_candidate_is_drawn_with_just_the_figures_that_were_measured(passed, figures):
-    short = {"family": "heads", "passed": False, "target_drop": 0.5}
-    more = {"perplexity_ratio": interval(1.2, 1.1, 1.3), "off_target_drops": {"facts": -0.1}}
+def drawn_candidates(passed, figures, screened, confirmations, second=()):
+    """In each panel, the (size, estimate, low, high) of every marker."""
     [split, *_] = passed["gates"]["L1"]["splits"]
-    split["screened"] = [short | {"size": 1}, short | more | {"size": 4}]
-    passed["gates"]["L1"]["splits"], passed["protocol"]["splits"]["screen"] = [split], 10
-    drops, fluency = map(segments, figures(passed)["sizes"].axes)
-    assert [own for own in drops if len(own) == 1] == [[[1, 0.5]], [[4, 0.5]], [[4, -0.1]]]
-    bars = [
-        [own[0][1], own[1][1]] for own in drops if len(own) == 2 and own[0][0] == own[1][0] == 4
+    passed["gates"]["L1"] |= {"splits": [split], "second_family_attempts": list(second)}
+    split |= {"screened": screened, "confirmations": confirmations}
+    passed["protocol"]["splits"]["screen"], passed["protocol"]["items"]["dev"] = 10, 100
+    return [
+        [
+            (2 ** round(math.log2(own[0][0])), own[0][1], bar[0][1], bar[1][1])
+            for bar, own in pairwise(segments(axes))
+            if len(own) == 1
+        ]
+        for axes in figures(passed)["sizes"].axes
     ]
-    # Wilson's 95% intervals for 5 and 1 of 10, worked out from the formula.
-    assert bars == [pytest.approx(own, abs=1e-4) for own in ([0.2366, 0.7634], [-0.4042, -0.0179])]
-    assert [[4, 1.1], [4, 1.3]] in fluency
+
+
+def near(*markers):
+    return [pytest.approx(own, abs=1e-4) for own in markers]
+
+
+SHORT = {"family": "heads", "passed": False, "target_drop": 0.5}
+WHOLE = SHORT | {"perplexity_ratio": interval(1.2, 1.1, 1.3), "off_target_drops": {"facts": -0.1}}
+# Wilson's 95% intervals for 5 and 1 of 10, and for 50 of 100, worked out from the formula.
+HALF, GAIN, HALF_OF_100 = (0.5, 0.2366, 0.7634), (-0.1, -0.4042, -0.0179), (0.5, 0.4038, 0.5962)
+
+
+def test_a_candidate_is_drawn_with_just_the_figures_that_were_measured(passed, figures):
+    screened = [SHORT | {"size": 1}, WHOLE | {"size": 4}]
+    drops, fluency = drawn_candidates(passed, figures, screened, [])
+    assert drops == near((1, *HALF), (4, *HALF), (4, *GAIN))
+    assert fluency == near((4, 1.2, 1.1, 1.3))
+
+
+@pytest.mark.parametrize("second_family", [False, True])
+def test_a_figure_on_all_dev_items_replaces_the_screens(passed, figures, second_family):
+    screened = [SHORT | {"size": 1}, WHOLE | {"size": 4, "target_drop": 0.9}]
+    whole = [SHORT | {"size": 4}, WHOLE | {"size": 1, "family": "neurons"}]
+    tried = ([], whole) if second_family else (whole, [])
+    drops, fluency = drawn_candidates(passed, figures, screened, *tried)
+    assert drops == near((1, *HALF), (4, *HALF_OF_100), (4, *GAIN))
+    assert fluency == near((4, 1.2, 1.1, 1.3))
 
 
 def test_every_plot_labels_its_axes_and_names_its_source(passed, figures):
