@@ -15,6 +15,7 @@ with starting():
     from qwen_lesion import lab
     from qwen_lesion.explore import output, page, questions, told
     from qwen_lesion.lab.readouts import FORMATS
+    from qwen_lesion.lab.results import open_either
     from qwen_lesion.report.document import Figure
     from qwen_lesion.report.page import render
     from qwen_lesion.runner import console, journal
@@ -84,8 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments(argv)
     if args.plots and not find_spec("matplotlib"):
         raise lab.Refusal('--plots needs matplotlib: pip install "qwen-lesion[plots]"')
-    is_result = (args.run / "results.json").exists() and not (args.run / "state.json").exists()
-    run = (lab.open_result if is_result else lab.open_run)(
+    run = open_either(
         args.run, model=args.model, device=args.device, dtype=args.dtype, batch_size=args.batch_size
     )
     folder = args.out or args.run / "explore"

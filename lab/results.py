@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,7 @@ from qwen_lesion import stats
 from qwen_lesion.lab import effects, readouts
 from qwen_lesion.lab.cuts import Values
 from qwen_lesion.lab.loading import Options
+from qwen_lesion.lab.runs import open_run
 from qwen_lesion.lab.studies import Recorded
 from qwen_lesion.lab.table import Cell, Estimate, Table
 from qwen_lesion.migrate import revealed as format_2
@@ -184,3 +186,9 @@ def open_result(
     name, copy = plan.protocol["model"]["id"], str(model) if model else None
     options, revealed = Options(device, dtype, batch_size), beside / "revealed.tar"
     return Result(path, version, study, name, copy, options, frozen, results, revealed)
+
+
+def open_either(folder: Path, **options: Any) -> Recorded:
+    """For commands: a run's folder as a run, and any other that has a result as a result."""
+    is_result = (folder / "results.json").exists() and not (folder / "state.json").exists()
+    return (open_result if is_result else open_run)(folder, **options)

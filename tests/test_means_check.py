@@ -1,5 +1,7 @@
 """The check of a lesion's means, against transformers and the library."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -50,3 +52,11 @@ def test_its_figures_are_those_that_the_library_gives(finished, run, text):
 def test_the_command_takes_a_run_and_refuses_more_neurons_than_it_ranked(finished):
     assert call(means_check, finished, 16).status == 0
     assert refused(call(means_check, finished, 10**6), "1000000")
+
+
+def test_a_published_result_gives_the_table_that_its_run_gives(finished, tmp_path):
+    for path in (finished / "bundle.tar", finished / "report" / "results.json"):
+        shutil.copy(path, tmp_path)
+    published = call(means_check, tmp_path, 16)
+    assert published.status == 0
+    assert published.out == call(means_check, finished, 16).out

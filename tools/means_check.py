@@ -12,6 +12,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from qwen_lesion import fixtures, lab, lesion
+from qwen_lesion.lab.results import open_either
 from qwen_lesion.lab.studies import Recorded
 from qwen_lesion.prereg import Refusal
 from qwen_lesion.runner import console
@@ -52,9 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("neurons", type=console.positive, help="how many to cut")
     parser.add_argument("--device", help="as in run.py")
     args = parser.parse_args(argv)
-    opened = lab.open_run if (args.folder / "state.json").exists() else lab.open_result
     try:
-        table = compare(opened(args.folder, device=args.device), args.neurons)
+        table = compare(open_either(args.folder, device=args.device), args.neurons)
     except ValueError as error:  # the library's word for a wrong argument
         raise Refusal(str(error)) from None
     console.say(*table.to_text().splitlines())
